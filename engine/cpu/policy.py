@@ -1,0 +1,31 @@
+"""A precision is a policy: it chooses each product's operand format from where the product sits."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...kernels.isa import ISA, Format
+from ..plan import Site
+
+
+class Arithmetic(NamedTuple):
+    """How to run one product."""
+
+    format: Format
+    block: int  # the most values summed under one scale; in attention, the keys in a block
+    centred: bool = False  # take the mean over time out of the input before rounding it
+
+    def supported(self) -> "Arithmetic":
+        """The same, in the narrowest format that the instruction set has and that is at least as wide."""
+        return self._replace(format=max(format for format in ISA.formats if format <= self.format))
+
+
+FLOAT32 = Arithmetic(Format.FLOAT32, 128)
+
+Policy = Callable[[Site], Arithmetic]
+
+
+def accurate(site: Site) -> Arithmetic:
+    return FLOAT32
+
+
+POLICIES: dict[str, Policy] = {"accurate": accurate}

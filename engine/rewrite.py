@@ -1,0 +1,22 @@
+"""Applying rules to a graph. A rule is a pure function from a node to an equal node, or to None."""
+
+from collections.abc import Callable, Sequence
+
+from .graph import Graph, Node
+
+Private = Callable[[Node], bool]  # whether a node has a single reader, which may therefore absorb it
+Rule = Callable[[Node, Private], Node | None]
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    """One sweep from inputs to outputs, trying each rule in turn on each node."""
+    new: dict[Node, Node] = {}
+    uses: dict[Node, int] = {}
+    for old in graph.nodes:
+        inputs = tuple(new[source] for source in old.inputs)
+        node = old if inputs == old.inputs else old.op(*inputs, **old.attrs)
+        for rule in rules:
+            node = rule(node, lambda source: uses.get(source) == 1) or node
+        new[old] = node
+        uses[node] = uses.get(node, 0) + graph.uses[old]
+    return Graph({name: new[node] for name, node in graph.outputs.items()})

@@ -1,0 +1,85 @@
+"""The micro-kernel: a strip block times a panel block, summed in registers. Every product goes through it."""
+
+from collections.abc import Callable
+from itertools import product
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from .isa import ISA, LANES, PANEL, STRIP, Format
+from .isa.portable import F32, I32
+from .memory import LINE, hint, offset, read, write
+from .native import Floats, inline, primitive
+from .operands import INT8, INT16, PANEL_HEADER, steps_of
+from .vector import FUSED, Emitter, spread
+
+Sums = dict[tuple[int, int], ir.Value]
+_ROWS, _COLUMNS = range(STRIP), range(0, PANEL, LANES)
+
+
+def _sum(b: ir.IRBuilder, format: Format, strip: ir.Value, panel: ir.Value, steps: ir.Value, ahead: ir.Value) -> Sums:
+    word = steps.type
+    starts = {j: read(b, offset(b, panel, PANEL + j), ISA.ints) if format == INT8 else ISA.ints(0) for j in _COLUMNS}
+    sums = {(i, j): cgutils.alloca_once_value(b, starts[j]) for i, j in product(_ROWS, _COLUMNS)}
+    rows = [offset(b, strip, b.add(b.mul(steps, word(i)), word(LINE))) for i in _ROWS]
+    with cgutils.for_range(b, steps) as loop:
+        hint(b, offset(b, ahead, b.mul(loop.index, word(STRIP))), 3)
+        step = offset(b, panel, b.mul(loop.index, word(PANEL)))
+        columns = {j: read(b, offset(b, step, PANEL_HEADER + j), ISA.ints) for j in _COLUMNS}
+        for i in _ROWS:
+            row = spread(b, read(b, offset(b, rows[i], loop.index), I32), ISA.ints)
+            for j in _COLUMNS:
+                b.store(ISA.dot(b, format, b.load(sums[i, j]), row, columns[j]), sums[i, j])
+    return {place: b.load(slot) for place, slot in sums.items()}
+
+
+def _flush(
+    b: ir.IRBuilder, format: Format, sums: Sums, strip: ir.Value, panel: ir.Value, out: ir.Value, add: bool
+) -> None:
+    """Write or add the sums to (STRIP, PANEL) floats at `out`, with their scales applied."""
+    column_units = {j: read(b, offset(b, panel, j)) for j in _COLUMNS}
+    for i in _ROWS:
+        row_unit = spread(b, read(b, offset(b, strip, i), F32))
+        for j in _COLUMNS:
+            if format == Format.FLOAT32:
+                value = b.bitcast(sums[i, j], ISA.floats)
+            else:
+                value = b.fmul(b.fmul(b.sitofp(sums[i, j], ISA.floats), column_units[j]), row_unit, flags=FUSED)
+            place = offset(b, out, i * PANEL + j)
+            write(b, place, b.fadd(value, read(b, place), flags=FUSED) if add else value)
+
+
+def _tile(format: Format, add: bool) -> Callable[..., Any]:
+    def emit(
+        b: ir.IRBuilder, out: ir.Value, strip: ir.Value, panel: ir.Value, steps: ir.Value, ahead: ir.Value
+    ) -> None:
+        if format in ISA.formats:
+            b.assume(b.icmp_signed(">", steps, steps.type(0)))
+            _flush(b, format, _sum(b, format, strip, panel, steps, ahead), strip, panel, out, add)
+
+    def tile(*arguments: types.Type) -> Emitter:
+        return types.void, emit
+
+    return primitive(tile)
+
+
+def _multiplier(add: bool) -> Callable[[int, Floats, Floats, Floats, int, Floats], None]:
+    float32_tile, int16_tile, int8_tile = (_tile(format, add) for format in Format)
+
+    @inline
+    def multiply(format: int, out: Floats, strip: Floats, panel: Floats, depth: int, ahead: Floats) -> None:
+        steps = steps_of(format, depth)
+        if format == INT8:
+            int8_tile(out, strip, panel, steps, ahead)
+        elif format == INT16:
+            int16_tile(out, strip, panel, steps, ahead)
+        else:
+            float32_tile(out, strip, panel, steps, ahead)
+
+    return multiply
+
+
+TILE = STRIP * PANEL
+# out (STRIP, PANEL) = or += strip · panel, prefetching the strip block at `ahead` meanwhile.
+multiply, multiply_add = _multiplier(add=False), _multiplier(add=True)

@@ -1,0 +1,34 @@
+"""The `melenc` command. Exit status: 0 success, 1 something that was checked failed, 2 unusable input."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .commands import encode
+from .engine.errors import MelencError
+
+COMMANDS = (encode,)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise MelencError(f"{message} (see {self.prog} --help)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="melenc", description="Whisper-style audio encoders on NumPy and Numba.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for command in COMMANDS:
+        name = command.__name__.rpartition(".")[2]
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    try:
+        arguments = parser.parse_args(argv)
+        return int(arguments.run(arguments))
+    except (MelencError, OSError) as error:
+        print("melenc:", *str(error).splitlines(), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

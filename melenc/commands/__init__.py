@@ -1,0 +1,1 @@
+"""One module per subcommand: its docstring is the help, and it has `add_arguments(parser)` and `run(arguments)`."""
