@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from itertools import pairwise
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -57,7 +58,11 @@ def _describe(job: Any) -> tuple[str, Format | None, int]:
         format, depth, columns = Format(job.strips.format), job.weights.depth, job.weights.columns
         return f"matmul {depth} > {columns}" + " gelu" * job.gelu, format, 2 * job.strips.rows * depth * columns
     if isinstance(job, Attend):
-        return "attention", Format(job.packed.score_format), 4 * job.heads * job.count * job.packed.keys * job.packed.head_size
+        return (
+            "attention",
+            Format(job.packed.score_format),
+            4 * job.heads * job.length * job.packed.keys * job.packed.head_size,
+        )
     return type(job).__name__.lower(), None, 0
 
 
@@ -71,7 +76,7 @@ def profile(encoder: melenc.Encoder, mel: np.ndarray, rounds: int) -> list[dict[
         runtime.run({"mel": mel.T}, ("output",), after_job=lambda job, to=marks: to.append((job, time.perf_counter())))
         runs.append(defaultdict(float))
         operations.clear()
-        for (_, start), (job, end) in zip(marks, marks[1:], strict=False):
+        for (_, start), (job, end) in pairwise(marks):
             label, format, count = _describe(job)
             runs[-1][label, format] += end - start
             operations[label, format] += count

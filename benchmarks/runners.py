@@ -122,6 +122,7 @@ def _ctranslate2(kind: str, model: str, folder: Path, threads: int) -> Encode:
 TORCH = ("torch", "transformers")
 RUNNERS = {
     "melenc-accurate": Runner("accurate", (), partial(_melenc, "accurate")),
+    "melenc-fast": Runner("fast", (), partial(_melenc, "fast")),
     "openvino-float32": Runner("float32", ("openvino", *TORCH), partial(_openvino, "float32")),
     "openvino-bf16": Runner("bf16", ("openvino", *TORCH), partial(_openvino, "bf16")),
     "openvino-int8": Runner("int8", ("openvino", "nncf", *TORCH), partial(_openvino, "int8")),

@@ -6,6 +6,7 @@ import numpy as np
 
 from . import ops
 from .graph import Node, op
+from .masks import Mask
 from .shapes import Shape, concrete
 
 
@@ -30,7 +31,11 @@ def dense(
     """Layer norm, a linear layer or convolution, GELU, a residual: all but the product are optional."""
     if epsilon is not None:
         x = ops.layer_norm.evaluate(x, extras[0], extras[1], epsilon)
-    y = ops.linear.evaluate(x, weight, bias) if weight.ndim == 2 else ops.conv.evaluate(x, weight, bias, stride, padding)
+    y = (
+        ops.linear.evaluate(x, weight, bias)
+        if weight.ndim == 2
+        else ops.conv.evaluate(x, weight, bias, stride, padding)
+    )
     if gelu:
         y = ops.gelu.evaluate(y)
     return ops.add_positions.evaluate(y, extras[-1]) if add else y
@@ -81,7 +86,7 @@ class Dense(NamedTuple):
         )
 
 
-@op(lambda qkv, heads, scale: (qkv[0], concrete(qkv)[1] // 3))
-def packed_attention(qkv: np.ndarray, heads: int, scale: float) -> np.ndarray:
+@op(lambda qkv, **attrs: (qkv[0], concrete(qkv)[1] // 3))
+def packed_attention(qkv: np.ndarray, heads: int, scale: float, mask: Mask | None = None) -> np.ndarray:
     """Attention on [queries | keys | values]."""
-    return ops.attention.evaluate(*np.split(qkv, 3, axis=1), heads, scale)
+    return ops.attention.evaluate(*np.split(qkv, 3, axis=1), heads, scale, mask)

@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from .errors import MelencError
 from .graph import op
+from .masks import Mask, key_ranges
 from .shapes import Shape, concrete, strided
 
 
@@ -87,17 +88,25 @@ def conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, stride: int, paddi
     return np.asarray(np.tensordot(windows, weight, axes=((2, 1), (1, 2))) + bias)
 
 
-def _attention_shape(query: Shape, key: Shape, value: Shape, heads: int, scale: float) -> Shape:
+def _attention_shape(
+    query: Shape, key: Shape, value: Shape, heads: int, scale: float, mask: Mask | None = None
+) -> Shape:
     fits = len(query) == 2 and query == key == value and heads > 0 and concrete(query)[1] % heads == 0
     require(fits, f"attention with {heads} heads does not fit", query, key, value)
     return query
 
 
 @op(_attention_shape)
-def attention(query: np.ndarray, key: np.ndarray, value: np.ndarray, heads: int, scale: float) -> np.ndarray:
+def attention(
+    query: np.ndarray, key: np.ndarray, value: np.ndarray, heads: int, scale: float, mask: Mask | None = None
+) -> np.ndarray:
+    first, last = key_ranges(mask, len(key))
+    hidden = (np.arange(len(key)) < first[:, None]) | (np.arange(len(key)) >= last[:, None]) if mask else None
     results = []
     for q, k, v in zip(*(np.split(x, heads, axis=1) for x in (query, key, value)), strict=True):
         scores = (q * scale) @ k.T
+        if hidden is not None:
+            scores[hidden] = -np.inf
         scores -= scores.max(-1, keepdims=True)
         weights = np.exp(scores, out=scores)
         results.append(weights @ v / weights.sum(-1, keepdims=True))

@@ -7,6 +7,8 @@ from . import ops
 from .fused import Dense, dense, packed_attention
 from .fusion import fuse
 from .graph import Graph, Node, placeholder
+from .masks import Blocks, Mask
+from .rewrite import masked
 
 Role = Literal["stem", "qkv", "attention", "out", "up", "down", "other"]
 
@@ -29,6 +31,7 @@ class Step(NamedTuple):
 class Plan:
     graph: Graph
     steps: tuple[Step, ...]
+    centring: bool  # whether products may use the mean over all frames, which a causal mask forbids
 
 
 def _attentions_upstream(graph: Graph) -> dict[Node, int]:
@@ -50,10 +53,10 @@ def _role(node: Node, attentions: int) -> Role:
     return "down" if attentions else "stem"
 
 
-def make_plan(model: Graph, names: tuple[str, ...]) -> Plan:
+def make_plan(model: Graph, names: tuple[str, ...], mask: Mask | None = None) -> Plan:
     """The plan for some named values. Sites count the whole model's blocks, so an early exit changes no result."""
     blocks = max(_attentions_upstream(model).values())
-    graph = fuse(model.select(names))
+    graph = fuse(masked(model.select(names), mask))
     attentions, readers = _attentions_upstream(graph), graph.uses.copy()
     steps = []
     for node in graph.nodes:
@@ -64,4 +67,4 @@ def make_plan(model: Graph, names: tuple[str, ...]) -> Plan:
         readers.subtract(node.inputs)
         frees = tuple(source for source in dict.fromkeys(node.inputs) if not readers[source] and not source.is_constant)
         steps.append(Step(node, Site(role, block, blocks), frees))
-    return Plan(graph, tuple(steps))
+    return Plan(graph, tuple(steps), centring=not isinstance(mask, Blocks))

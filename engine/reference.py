@@ -7,6 +7,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from .graph import Graph, Node, in_order
+from .masks import Mask
+from .rewrite import masked
 
 
 def apply(node: Node, arguments: Iterable[np.ndarray]) -> np.ndarray:
@@ -46,8 +48,10 @@ class Reference:
     def __init__(self, graph: Graph, threads: int) -> None:
         self.graph, self.threads = graph, threads
 
-    def run(self, feeds: Mapping[str, np.ndarray], names: tuple[str, ...]) -> dict[str, np.ndarray]:
-        graph = self.graph.select(names)
+    def run(
+        self, feeds: Mapping[str, np.ndarray], names: tuple[str, ...], mask: Mask | None = None
+    ) -> dict[str, np.ndarray]:
+        graph = masked(self.graph.select(names), mask)
         graph.frames_of(feeds)
         known = {node: feeds[name] for name, node in graph.inputs.items()}
         wanted = set(graph.outputs.values())

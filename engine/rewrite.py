@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from . import ops
 from .graph import Graph, Node
+from .masks import Mask
 
 Private = Callable[[Node], bool]  # whether a node has a single reader, which may therefore absorb it
 Rule = Callable[[Node, Private], Node | None]
@@ -20,3 +22,12 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
         new[old] = node
         uses[node] = uses.get(node, 0) + graph.uses[old]
     return Graph({name: new[node] for name, node in graph.outputs.items()})
+
+
+def masked(graph: Graph, mask: Mask | None) -> Graph:
+    """The graph with every attention under a mask."""
+
+    def rule(node: Node, private: Private) -> Node | None:
+        return ops.attention(*node.inputs, **{**node.attrs, "mask": mask}) if node.op is ops.attention else None
+
+    return rewrite(graph, [rule]) if mask else graph

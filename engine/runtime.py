@@ -9,15 +9,18 @@ import numpy as np
 
 from .errors import MelencError
 from .graph import Graph
+from .masks import Mask
 from .reference import Reference
 
-PRECISIONS = ("accurate", "reference")
+PRECISIONS = ("accurate", "fast", "reference")
 DEVICES = ("cpu",)
 MOST_THREADS = 1024
 
 
 class Runtime(Protocol):
-    def run(self, feeds: Mapping[str, np.ndarray], names: tuple[str, ...]) -> dict[str, np.ndarray]:
+    def run(
+        self, feeds: Mapping[str, np.ndarray], names: tuple[str, ...], mask: Mask | None = None
+    ) -> dict[str, np.ndarray]:
         """The graph's named values for these inputs, as new arrays. Any number of threads may call at once."""
 
 

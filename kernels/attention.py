@@ -10,7 +10,7 @@ to the result. Both leave less to round.
 
 from typing import NamedTuple
 
-from .functions import EXP2_FOR_FLOAT32, EXP2_FOR_INT8, EXP2_FOR_INT16, exp2
+from .functions import EXP2_FOR_FLOAT32, EXP2_FOR_INT8, EXP2_FOR_INT16, LOG2_E, exp2, soft_clip
 from .isa import LANES, PANEL, STRIP
 from .memory import LINE, fill, load, load_some, store, store_some, transpose
 from .native import Floats, Ints, Pointer, ceil_div, inline, kernel, round_up
@@ -28,7 +28,6 @@ from .operands import (
 from .tile import TILE, multiply, multiply_add
 from .vector import Vector, first_lane, max_across, maximum, splat, splice, sum_across
 
-LOG2_E = 1.4426950408889634
 MASKED, NO_PEAK = -1e30, -1e29  # a masked score stays far below the peak of a row that has seen no key
 STRIPS_PER_TASK = 16
 
@@ -134,17 +133,19 @@ class Attend(NamedTuple):
 
     queries: Heads
     heads: int  # a multiple of the packed heads, which consecutive query heads share
-    count: int
+    length: int
     scale: float
     first_keys: Ints
     last_keys: Ints
     packed: Packed
     value_centre: Floats
     out: Heads
+    softcap: float = 0.0  # scores become softcap * tanh(score / softcap); needs uncentred keys
+    smooth: bool = False  # add 1 to the softmax's denominator; needs uncentred keys and values
 
     @property
     def tasks(self) -> int:
-        return self.heads * ceil_div(self.count, STRIP * STRIPS_PER_TASK)
+        return self.heads * ceil_div(self.length, STRIP * STRIPS_PER_TASK)
 
     @property
     def scratch_words(self) -> int:
@@ -206,12 +207,12 @@ def _score(work: _Work, row: int, key: int) -> Floats:
 def _begin(job: Attend, state: _State, work: _Work, head: int, first_query: int) -> None:
     size, depth = job.packed.head_size, _depth(job.packed)
     for row in range(STRIP):
-        query = _row(job.queries, head, min(first_query + row, job.count - 1))
+        query = _row(job.queries, head, min(first_query + row, job.length - 1))
         for i in range(0, depth, LANES):
             store(work.row + i, load_some(query + i, size - i) * (job.scale * LOG2_E))
         pack_row(job.packed.score_format, state.queries, row, work.row, depth)
-    fill(state.peaks, LINE, NO_PEAK)
-    fill(state.totals, STRIP * LINE, 0.0)
+    fill(state.peaks, LINE, 0.0 if job.smooth else NO_PEAK)
+    fill(state.totals, STRIP * LINE, 1 / LANES if job.smooth else 0.0)
     fill(state.sums, ceil_div(size, PANEL) * TILE, 0.0)
 
 
@@ -276,7 +277,7 @@ def _weigh(format: int, work: _Work, row: int, used: int, peak: float) -> Vector
 def _attend_block(job: Attend, state: _State, work: _Work, block: Floats, first_key: int, first_query: int) -> None:
     packed = job.packed
     earliest, latest = packed.keys, 0
-    for row in range(min(STRIP, job.count - first_query)):
+    for row in range(min(STRIP, job.length - first_query)):
         earliest = min(earliest, job.first_keys[first_query + row])
         latest = max(latest, job.last_keys[first_query + row])
     if latest <= first_key or earliest >= first_key + packed.block:
@@ -286,8 +287,11 @@ def _attend_block(job: Attend, state: _State, work: _Work, block: Floats, first_
     for panel in range(used // PANEL):
         keys = block + panel * panel_block_words(packed.score_format, depth)
         multiply(packed.score_format, work.scores + panel * TILE, state.queries, keys, depth, state.sums)
+    if job.softcap > 0:
+        for i in range(0, STRIP * used, LANES):
+            store(work.scores + i, soft_clip(load(work.scores + i), job.softcap * LOG2_E))
     for row in range(STRIP):
-        query = min(first_query + row, job.count - 1)
+        query = min(first_query + row, job.length - 1)
         first, last = job.first_keys[query] - first_key, job.last_keys[query] - first_key
         if first > 0 or last < used:
             _mask(work, row, used, first, last)
@@ -315,7 +319,7 @@ def _attend_block(job: Attend, state: _State, work: _Work, block: Floats, first_
 @inline
 def _end(job: Attend, state: _State, head: int, centre: Floats, first_query: int) -> None:
     size = job.packed.head_size
-    for row in range(min(STRIP, job.count - first_query)):
+    for row in range(min(STRIP, job.length - first_query)):
         inverse = 1.0 / maximum(sum_across(load(state.totals + row * LINE)), 1e-30)
         out = _row(job.out, head, first_query + row)
         for i in range(0, size, LANES):
@@ -327,9 +331,9 @@ def _end(job: Attend, state: _State, head: int, centre: Floats, first_query: int
 def attend(jobs: Pointer[Attend], task: int, scratch: Floats) -> None:
     job = jobs[0]
     packed = job.packed
-    head, chunk = divmod(task, ceil_div(job.count, STRIP * STRIPS_PER_TASK))
+    head, chunk = divmod(task, ceil_div(job.length, STRIP * STRIPS_PER_TASK))
     key_head, first_query = head // (job.heads // packed.heads), chunk * STRIP * STRIPS_PER_TASK
-    strips = min(STRIPS_PER_TASK, ceil_div(job.count - first_query, STRIP))
+    strips = min(STRIPS_PER_TASK, ceil_div(job.length - first_query, STRIP))
     work, states, words = _work(packed, scratch), scratch + _work_words(packed), _state_words(packed)
     fill(work.peaks, LINE, MASKED)
     for strip in range(strips):

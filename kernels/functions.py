@@ -1,7 +1,9 @@
-"""exp and GELU on vectors. The coefficients are minimax fits, lowest power first."""
+"""exp, GELU and tanh on vectors. The coefficients are minimax fits, lowest power first."""
 
 from .native import inline
-from .vector import Vector, absolute, fraction, maximum, scale, splat
+from .vector import Vector, absolute, fraction, maximum, scale, splat, where_negative
+
+LOG2_E = 1.4426950408889634
 
 # 2 ** f on [0, 1], exact at both ends. Their relative errors are 9e-8, 3e-6 and 1e-4.
 EXP2_FOR_FLOAT32 = (1.0, 0.693151739, 0.240159271, 0.055818676, 0.00899099508, 0.00187931863)
@@ -33,3 +35,13 @@ def gelu(x: Vector) -> Vector:
     """x Φ(x), the erf form, as max(x, 0) - |x| Φ(-|x|): one formula for both signs."""
     distance = absolute(x)
     return maximum(0.0, x) - distance * exp2(polynomial(distance, LOG2_NORMAL_TAIL), EXP2_FOR_FLOAT32)
+
+
+@inline
+def soft_clip(x: Vector, limit: float) -> Vector:
+    """limit * tanh(x / limit). Near zero the exponential form cancels, so Taylor's series takes over."""
+    ratio = absolute(x) / limit
+    decay = exp2(ratio * (-2 * LOG2_E), EXP2_FOR_FLOAT32)
+    series = ratio * polynomial(ratio * ratio, (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835))
+    size = where_negative(ratio - 0.3, series, (1.0 - decay) / (1.0 + decay)) * limit
+    return where_negative(x, 0.0 - size, size)

@@ -15,14 +15,14 @@ ROWS_PER_TASK = 2 * STRIP
 
 
 class Rows(NamedTuple):
-    """`count` rows of `width` values, cut from a flat array: row t starts at `start + t * stride`.
+    """`length` rows of `width` values, cut from a flat array: row t starts at `start + t * stride`.
 
     Rows may overlap and reach past either end of the array, where they read zeros. That is a convolution.
     """
 
     values: Floats
     size: int
-    count: int
+    length: int
     width: int
     stride: int
     start: int = 0
@@ -82,7 +82,7 @@ class Norm(NamedTuple):
 
     @property
     def tasks(self) -> int:
-        return ceil_div(self.rows.count, ROWS_PER_TASK)
+        return ceil_div(self.rows.length, ROWS_PER_TASK)
 
     @property
     def scratch_words(self) -> int:
@@ -92,7 +92,7 @@ class Norm(NamedTuple):
 @kernel
 def norm(jobs: Pointer[Norm], task: int, scratch: Floats) -> None:
     rows, out = jobs[0]
-    for index in range(task * ROWS_PER_TASK, min(rows.count, (task + 1) * ROWS_PER_TASK)):
+    for index in range(task * ROWS_PER_TASK, min(rows.length, (task + 1) * ROWS_PER_TASK)):
         row = read_row(rows, index, scratch)
         for i in range(0, rows.width, LANES):
             store_some(out + index * rows.width + i, rows.width - i, load(row + i))
@@ -109,7 +109,7 @@ class Sum(NamedTuple):
 
     @property
     def tasks(self) -> int:
-        return ceil_div(self.rows.count, self.group)
+        return ceil_div(self.rows.length, self.group)
 
     @property
     def scratch_words(self) -> int:
@@ -122,7 +122,7 @@ def sum_rows(jobs: Pointer[Sum], task: int, scratch: Floats) -> None:
     width = padded(rows.width)
     total = out + task * width
     fill(total, width, 0.0)
-    for index in range(task * group, min(rows.count, (task + 1) * group)):
+    for index in range(task * group, min(rows.length, (task + 1) * group)):
         row = read_row(rows, index, scratch)
         for i in range(0, width, LANES):
             store(total + i, load(row + i) * weight + load(total + i))
@@ -143,10 +143,10 @@ def find_centre(rows: Rows, out: np.ndarray) -> tuple[Sum, Sum]:
     A product may take out any row and add it back, so the mean of evenly spaced samples will do.
     The groups are fixed, so that the sum's order does not depend on the threads.
     """
-    every = max(1, rows.count // CENTRE_SAMPLES)
-    samples = rows._replace(count=ceil_div(rows.count, every), stride=rows.stride * every)
+    every = max(1, rows.length // CENTRE_SAMPLES)
+    samples = rows._replace(length=ceil_div(rows.length, every), stride=rows.stride * every)
     width = padded(rows.width)
-    parts = Sum(samples, ceil_div(samples.count, CENTRE_GROUPS), 1 / samples.count, out[width:])
+    parts = Sum(samples, ceil_div(samples.length, CENTRE_GROUPS), 1 / samples.length, out[width:])
     return parts, Sum(Rows(parts.out, parts.tasks * width, parts.tasks, width, width), parts.tasks, 1.0, out)
 
 
@@ -179,7 +179,7 @@ class Pack(NamedTuple):
 
     @property
     def tasks(self) -> int:
-        return ceil_div(self.rows.count, ROWS_PER_TASK)
+        return ceil_div(self.rows.length, ROWS_PER_TASK)
 
     @property
     def scratch_words(self) -> int:
@@ -191,8 +191,8 @@ def pack(jobs: Pointer[Pack], task: int, scratch: Floats) -> None:
     rows, centre, rotated, out = jobs[0]
     blocks, block_words = out.depth // out.block, strip_block_words(out.format, out.block)
     # The last strip is filled up with copies of the last row, so that tiles need no edge case.
-    for index in range(task * ROWS_PER_TASK, min(round_up(rows.count, STRIP), (task + 1) * ROWS_PER_TASK)):
-        row = read_row(rows, min(index, rows.count - 1), scratch)
+    for index in range(task * ROWS_PER_TASK, min(round_up(rows.length, STRIP), (task + 1) * ROWS_PER_TASK)):
+        row = read_row(rows, min(index, rows.length - 1), scratch)
         for i in range(0, out.depth, LANES):
             store(scratch + i, load(row + i) - load(centre + i))
         if rotated:

@@ -99,6 +99,11 @@ def maximum(x: types.Type, y: types.Type) -> Emitter:
 
 
 @primitive
+def where_negative(x: types.Type, then: types.Type, otherwise: types.Type) -> Emitter:
+    return VECTOR, lambda b, x, then, otherwise: b.select(b.fcmp_ordered("<", x, ISA.floats(0.0)), then, otherwise)
+
+
+@primitive
 def absolute(x: types.Type) -> Emitter:
     return VECTOR, lambda b, x: _unary(b, "fabs", x)
 

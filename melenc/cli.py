@@ -1,14 +1,14 @@
 """The `melenc` command. Exit status: 0 success, 1 something that was checked failed, 2 unusable input."""
 
 import argparse
+import importlib
+import pkgutil
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from .commands import encode
+from . import commands
 from .engine.errors import MelencError
-
-COMMANDS = (encode,)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,10 +18,10 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="melenc", description="Whisper-style audio encoders on NumPy and Numba.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for command in COMMANDS:
-        name = command.__name__.rpartition(".")[2]
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name in (module.name for module in pkgutil.iter_modules(commands.__path__) if module.name != "options"):
+        command = importlib.import_module(f"{commands.__name__}.{name}")
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     try:

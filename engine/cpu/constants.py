@@ -24,7 +24,7 @@ def block_size(depth: int, most: int, unit: int) -> int:
     return max(size for size in range(unit, max(most, unit) + 1, unit) if depth % size == 0)
 
 
-def store(matrix: np.ndarray, storage: int, block: int, team: Team) -> tuple[Weights, float]:
+def _store(matrix: np.ndarray, storage: int, block: int, team: Team) -> tuple[Weights, float]:
     """A (columns, width) matrix laid out for the kernels, and the total size of the low parts that it lacks."""
     columns, width = matrix.shape
     is_half = matrix.dtype == np.float16 and width % LANES == 0
@@ -40,11 +40,15 @@ def store(matrix: np.ndarray, storage: int, block: int, team: Team) -> tuple[Wei
     return weights, float(missed.sum())
 
 
-def store_exactly(matrix: np.ndarray, team: Team) -> tuple[Weights, float]:
-    weights, missed = store(matrix, HALF, 2 * GRAIN, team)
+def store_for(matrix: np.ndarray, arithmetic: Arithmetic, team: Team) -> tuple[Weights, bool]:
+    """The matrix as int8 or else exactly, and whether all of it is finite."""
+    if arithmetic.format == Format.INT8:
+        weights, missed = _store(matrix, BYTE, arithmetic.block, team)
+        return weights, math.isfinite(missed)
+    weights, missed = _store(matrix, HALF, 2 * GRAIN, team)
     if 0 < missed < math.inf:
-        return with_low_parts(weights, store(matrix, SINGLE, 2 * GRAIN, team)[0]), 0.0
-    return weights, missed
+        weights = with_low_parts(weights, _store(matrix, SINGLE, 2 * GRAIN, team)[0])
+    return weights, math.isfinite(missed)
 
 
 def _not_finite(node: Node) -> MelencError:
@@ -70,11 +74,8 @@ class Constants:
         key = fingerprint(node)
         if key not in self._weights:
             matrix = constant_value(node).reshape(concrete(node.shape)[0], -1)
-            if arithmetic.format == Format.INT8:
-                weights, missed = store(matrix, BYTE, arithmetic.block, team)
-            else:
-                weights, missed = store_exactly(matrix, team)
-            if not math.isfinite(missed):
+            weights, finite = store_for(matrix, arithmetic, team)
+            if not finite:
                 raise _not_finite(node)
             self._weights.setdefault(key, weights)
         return self._weights[key]

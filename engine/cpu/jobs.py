@@ -7,6 +7,7 @@ from ...kernels.isa import Format
 from ...kernels.native import Job
 from ...kernels.operands import GRAIN
 from ...kernels.weights import BYTE, Weights
+from ..masks import Mask, key_ranges
 from .constants import block_size
 from .memory import Arena
 from .policy import Arithmetic
@@ -37,16 +38,16 @@ def product(
     threads: int,
 ) -> list[Job]:
     rotated = weights.storage == BYTE
-    format = min(arithmetic.format, Format.INT8 if rotated else Format.INT16)
+    format = arithmetic.format
     block = weights.block if format == Format.INT8 else block_size(weights.depth, arithmetic.block, GRAIN)
-    words = arena.take(rows.strips_words(source.count, format, weights.depth, block))
-    strips = rows.Strips(words, source.count, format, weights.depth, block)
+    words = arena.take(rows.strips_words(source.length, format, weights.depth, block))
+    strips = rows.Strips(words, source.length, format, weights.depth, block)
     jobs, centre, taken = _centre(source, arithmetic.centred, arena)
     jobs.append(rows.Pack(source, centre, rotated, strips))
     if rotated and arithmetic.centred:
         jobs.append(rotation := rows.rotate_centre(centre, source.width))
         centre = rotation.out
-    share = matmul.strips_per_task(source.count, weights.columns, threads)
+    share = matmul.strips_per_task(source.length, weights.columns, threads)
     add = residual is not None
     jobs.append(matmul.Matmul(strips, weights, arithmetic.centred, centre, bias, gelu, add, residual, out, share))
     arena.release(words, *taken)
@@ -54,7 +55,7 @@ def product(
 
 
 def self_attention(
-    qkv: np.ndarray, heads: int, scale: float, out: np.ndarray, arithmetic: Arithmetic, arena: Arena
+    qkv: np.ndarray, heads: int, scale: float, mask: Mask | None, out: np.ndarray, arithmetic: Arithmetic, arena: Arena
 ) -> list[Job]:
     frames, width = out.shape
     size, flat = width // heads, qkv.reshape(-1)
@@ -62,7 +63,7 @@ def self_attention(
     layout = attention.Packed(None, heads, frames, size, arithmetic.block, arithmetic.format, arithmetic.format)
     packed = layout._replace(words=arena.take(attention.packed_words(layout)))
     jobs, centre, taken = _centre(rows_of(qkv)._replace(start=width, width=2 * width), arithmetic.centred, arena)
-    first_keys, last_keys = np.zeros(frames, np.int32), np.full(frames, frames, np.int32)
+    first_keys, last_keys = key_ranges(mask, frames)
     result = attention.Heads(out, size, width)
     jobs.append(attention.PackKeys(keys, values, centre, centre[width:], packed))
     jobs.append(attention.Attend(queries, heads, frames, scale, first_keys, last_keys, packed, centre[width:], result))

@@ -21,11 +21,20 @@ class Arithmetic(NamedTuple):
 
 FLOAT32 = Arithmetic(Format.FLOAT32, 128)
 
-Policy = Callable[[Site], Arithmetic]
+# The flag says whether the plan allows centring. Weights are stored once, so whether a site is int8 ignores it.
+Policy = Callable[[Site, bool], Arithmetic]
 
 
-def accurate(site: Site) -> Arithmetic:
-    return FLOAT32
+def accurate(site: Site, centring: bool) -> Arithmetic:
+    if not centring or site.block < site.blocks * 0.3:
+        return FLOAT32
+    return Arithmetic(Format.INT16, 128 if site.role == "attention" else 64, centred=True)
 
 
-POLICIES: dict[str, Policy] = {"accurate": accurate}
+def fast(site: Site, centring: bool) -> Arithmetic:
+    if site.block < site.blocks / 8:
+        return Arithmetic(Format.INT16, 256, centring)
+    return Arithmetic(Format.INT8, 256 if site.role == "attention" else 640, centring)
+
+
+POLICIES: dict[str, Policy] = {"accurate": accurate, "fast": fast}

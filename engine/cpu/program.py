@@ -17,7 +17,7 @@ from ..shapes import concrete
 from . import jobs
 from .constants import Constants
 from .memory import Arena
-from .policy import Policy
+from .policy import Arithmetic, Policy
 from .threads import JobTable, Team
 
 OPS_WITH_KERNELS = (dense, packed_attention, ops.layer_norm)
@@ -25,7 +25,7 @@ OPS_WITH_KERNELS = (dense, packed_attention, ops.layer_norm)
 
 class Program:
     def __init__(self, plan: Plan, frames: int, policy: Policy, constants: Constants, arena: Arena, team: Team) -> None:
-        self._graph, self._frames, self._policy = plan.graph, frames, policy
+        self._graph, self._centring, self._frames, self._policy = plan.graph, plan.centring, frames, policy
         self._constants, self._arena, self._team = constants, arena, team
         self._buffers = {node: self._allocate(node) for node in plan.graph.inputs.values()}
         self._stages: list[JobTable | Callable[[], None]] = []
@@ -79,14 +79,18 @@ class Program:
         if node.op is ops.layer_norm:
             x, gain, shift = node.inputs
             return [rows.Norm(self._rows(x, Norm(gain, shift, node.attrs["epsilon"])), out)]
-        wanted = self._policy(step.site)
-        if node.op is packed_attention:
-            qkv, heads, scale = self._value(node.inputs[0]), node.attrs["heads"], float(node.attrs["scale"])
-            return jobs.self_attention(qkv, heads, scale, out, wanted.supported(), self._arena)
+        make = self._attention_jobs if node.op is packed_attention else self._dense_jobs
+        return make(node, out, self._policy(step.site, self._centring))
+
+    def _attention_jobs(self, node: Node, out: np.ndarray, wanted: Arithmetic) -> list[Job]:
+        qkv, heads, scale = self._value(node.inputs[0]), node.attrs["heads"], float(node.attrs["scale"])
+        return jobs.self_attention(qkv, heads, scale, node.attrs.get("mask"), out, wanted.supported(), self._arena)
+
+    def _dense_jobs(self, node: Node, out: np.ndarray, wanted: Arithmetic) -> list[Job]:
         product = Dense.of(node)
         source = self._rows(product.x, product.norm)
         source = source._replace(
-            count=len(out),
+            length=len(out),
             width=math.prod(concrete(product.weight.shape)[1:]),
             stride=product.stride * source.width,
             start=-product.padding[0] * source.width,
@@ -96,4 +100,6 @@ class Program:
         if residual is not None and len(residual) < len(out):
             raise MelencError(f"the input is too long: {len(out)} frames for {len(residual)} positions")
         bias, threads = self._value(product.bias), self._team.threads
-        return jobs.product(source, weights, bias, product.gelu, residual, out, wanted.supported(), self._arena, threads)
+        return jobs.product(
+            source, weights, bias, product.gelu, residual, out, wanted.supported(), self._arena, threads
+        )

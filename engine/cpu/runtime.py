@@ -8,6 +8,7 @@ import numpy as np
 from ...kernels.native import KERNELS, Job, compiled
 from ..fused import Dense, dense
 from ..graph import Graph
+from ..masks import Mask
 from ..plan import Plan, make_plan
 from .constants import Constants
 from .memory import Arena, aligned
@@ -45,33 +46,37 @@ class CpuRuntime:
     def __init__(self, graph: Graph, policy: Policy, threads: int) -> None:
         for kernel in KERNELS.values():  # all of them, so that no later model finds one missing from the cache
             compiled(kernel)
-        self._policy, self._threads = policy, threads
-        self._plan = functools.lru_cache(PLANS_KEPT)(functools.partial(make_plan, graph))
-        self._constants = Constants()
+        self.policy, self.threads = policy, threads
+        self.plan = functools.lru_cache(PLANS_KEPT)(functools.partial(make_plan, graph))
+        self.constants = Constants()
         self._idle: list[Workspace] = []
-        self._load(self._plan(tuple(graph.outputs)))
+        self._load(self.plan(tuple(graph.outputs), None))
 
     def _load(self, plan: Plan) -> None:
         """Read every constant now: a bad one is reported at load, and the model's file is not needed again."""
-        team = Team(self._threads)
+        team = Team(self.threads)
         for node, site, _ in plan.steps:
             weight = Dense.of(node).weight if node.op is dense else None
             for source in node.inputs:
                 if source is weight:
-                    self._constants.weights(source, self._policy(site), team)
+                    self.constants.weights(source, self.policy(site, plan.centring), team)
                 elif source.is_constant and node.op in OPS_WITH_KERNELS:
-                    self._constants.floats(source)
+                    self.constants.floats(source)
 
     def run(
-        self, feeds: Mapping[str, np.ndarray], names: tuple[str, ...], after_job: Callable[[Job], None] | None = None
+        self,
+        feeds: Mapping[str, np.ndarray],
+        names: tuple[str, ...],
+        mask: Mask | None = None,
+        after_job: Callable[[Job], None] | None = None,
     ) -> dict[str, np.ndarray]:
-        plan = self._plan(names)
+        plan = self.plan(names, mask)
         frames = plan.graph.frames_of(feeds)
         # No lock, so a fork can find none held. A workspace whose call raised is not reused.
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = Workspace(self._constants, self._threads)
-        results = workspace.program(plan, frames, self._policy).run(feeds, after_job)
+            workspace = Workspace(self.constants, self.threads)
+        results = workspace.program(plan, frames, self.policy).run(feeds, after_job)
         self._idle.append(workspace)
         return results

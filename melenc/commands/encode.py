@@ -6,20 +6,17 @@ from pathlib import Path
 import numpy as np
 
 from ..audio import load_audio
-from ..encoder import load
 from ..engine.errors import MelencError
-from ..engine.runtime import DEVICES, PRECISIONS
 from ..files import read_npy, replacing
+from . import options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub name such as openai/whisper-tiny, or a checkpoint's folder")
+    options.add_model(parser)
     parser.add_argument("input", type=Path, help="an audio file, or a .npy mel of shape (n_mels, frames)")
     parser.add_argument("-o", "--output", type=Path, required=True, help="the .npy file to write")
     parser.add_argument("--no-trim", dest="trim", action="store_false", help="keep whole windows, as a decoder needs")
-    parser.add_argument("--precision", choices=PRECISIONS, default="accurate")
-    parser.add_argument("--device", choices=DEVICES, default="cpu")
-    parser.add_argument("--threads", type=int, help="default: every core that this process may use")
+    options.add_runtime(parser)
 
 
 def run(arguments: Namespace) -> int:
@@ -29,9 +26,7 @@ def run(arguments: Namespace) -> int:
     is_mel = source.suffix.lower() == ".npy"
     data = read_npy(source) if is_mel else load_audio(source)
     with replacing(output) as file:
-        encoder = load(
-            arguments.model, precision=arguments.precision, device=arguments.device, threads=arguments.threads
-        )
+        encoder = options.load_encoder(arguments)
         features = encoder.encode(data) if is_mel else encoder.encode_audio(data, trim=arguments.trim)
         np.save(file, features)
     print(f"{output}: {features.dtype} {features.shape}")
