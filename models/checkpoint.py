@@ -20,13 +20,13 @@ PREFIXES = ("model.encoder.", "encoder.")
 FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
 
 
-def read_checkpoint(source: str | os.PathLike[str]) -> Model:
-    config = _read_config(_fetch(source, CONFIG))
+def read_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> Model:
+    config = _read_config(_fetch(source, CONFIG, revision))
     heads, layers = _count(config, "encoder_attention_heads"), _count(config, "encoder_layers")
-    return whisper.build(_encoder_tensors(_fetch(source, WEIGHTS)), heads, layers)
+    return whisper.build(_encoder_tensors(_fetch(source, WEIGHTS, revision)), heads, layers)
 
 
-def _fetch(source: str | os.PathLike[str], name: str) -> Path:
+def _fetch(source: str | os.PathLike[str], name: str, revision: str | None) -> Path:
     """A file of the checkpoint, downloaded if need be."""
     path = Path(source).expanduser()
     if path.is_dir():
@@ -38,7 +38,7 @@ def _fetch(source: str | os.PathLike[str], name: str) -> Path:
     from huggingface_hub import hf_hub_download  # slow to import
 
     try:
-        return Path(hf_hub_download(source, name))
+        return Path(hf_hub_download(source, name, revision=revision))
     except Exception as error:  # the hub's, the HTTP client's and the disk's errors have no common base
         reason = " ".join(str(error).split())[:200]
         raise MelencError(f"{source} is no folder, and its {name} cannot be had from the hub: {reason}") from error
