@@ -1,5 +1,6 @@
 """`Encoder.encode`: one mel, a batch or a list, with lengths and a mask."""
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,6 +39,17 @@ def encode(encoder: "Encoder", mel: Any, lengths: Any, mask: Blocks | None) -> n
     for index in range(len(mels)):
         batch[index] = features(index)
     return batch
+
+
+def run_windows(
+    encoder: "Encoder", windows: Iterable[Callable[[], np.ndarray]], names: tuple[str, ...]
+) -> Iterator[dict[str, np.ndarray]]:
+    """The named values of each window in turn. A window is a function that computes its (n_mels, frames) mel.
+
+    For a GPU, the mels are computed ahead on several threads and encoded in batches.
+    """
+    for window in windows:
+        yield encoder.runtime.run({"mel": window().T}, names)
 
 
 def _checked_lengths(lengths: Any, mels: list[np.ndarray]) -> list[int]:
