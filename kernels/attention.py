@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .functions import EXP2_FOR_FLOAT32, EXP2_FOR_INT8, EXP2_FOR_INT16, LOG2_E, exp2, soft_clip
 from .isa import LANES, PANEL, STRIP
-from .memory import LINE, fill, load, load_some, store, store_some, transpose
+from .memory import LINE, fill, load, load_some, prefetch_span, store, store_some, transpose
 from .native import Floats, Ints, Pointer, ceil_div, inline, kernel, round_up
 from .operands import (
     GRAIN,
@@ -30,6 +30,7 @@ from .vector import Vector, first_lane, max_across, maximum, splat, splice, sum_
 
 MASKED, NO_PEAK = -1e30, -1e29  # a masked score stays far below the peak of a row that has seen no key
 STRIPS_PER_TASK = 16
+ROWS_AHEAD = 12  # a head's rows lie too far apart for the hardware's prefetcher
 
 
 class Heads(NamedTuple):
@@ -116,6 +117,7 @@ def pack_keys(jobs: Pointer[PackKeys], task: int, scratch: Floats) -> None:
         for i in range(PANEL):
             key = panel * PANEL + i
             row = _row(keys, head, first + key)
+            prefetch_span(row + ROWS_AHEAD * keys.row_stride, size)
             _centred(scratch + i * depth, depth, row, key_centre + head * size, size if key < count else 0)
         transpose(scratch + PANEL * depth, scratch, PANEL, depth)
         place = block + panel * panel_block_words(out.score_format, depth)
@@ -123,6 +125,7 @@ def pack_keys(jobs: Pointer[PackKeys], task: int, scratch: Floats) -> None:
     for column in range(0, size, PANEL):
         for key in range(used):
             row, centre = _row(values, head, first + key) + column, value_centre + head * size + column
+            prefetch_span(row + ROWS_AHEAD * values.row_stride, PANEL)
             _centred(scratch + key * PANEL, PANEL, row, centre, size - column if key < count else 0)
         place = block + _key_words(out) + column // PANEL * panel_block_words(out.value_format, out.block)
         pack_panel(out.value_format, place, scratch, used, 0)
@@ -327,6 +330,12 @@ def _end(job: Attend, state: _State, head: int, centre: Floats, first_query: int
             store_some(out + i, size - i, value * inverse + load_some(centre + i, size - i))
 
 
+@inline
+def _prefetch_strip(heads: Heads, head: int, first: int, size: int) -> None:
+    for index in range(first, first + STRIP):
+        prefetch_span(_row(heads, head, index), size)
+
+
 @kernel
 def attend(jobs: Pointer[Attend], task: int, scratch: Floats) -> None:
     job = jobs[0]
@@ -336,13 +345,16 @@ def attend(jobs: Pointer[Attend], task: int, scratch: Floats) -> None:
     strips = min(STRIPS_PER_TASK, ceil_div(job.length - first_query, STRIP))
     work, states, words = _work(packed, scratch), scratch + _work_words(packed), _state_words(packed)
     fill(work.peaks, LINE, MASKED)
-    for strip in range(strips):
-        _begin(job, _state(packed, states + strip * words), work, head, first_query + strip * STRIP)
-    for index in range(ceil_div(packed.keys, packed.block)):
+    blocks, centre = max(1, ceil_div(packed.keys, packed.block)), job.value_centre + key_head * packed.head_size
+    for index in range(blocks):
         block = _block(packed, key_head, index)
         for strip in range(strips):
-            state = _state(packed, states + strip * words)
-            _attend_block(job, state, work, block, index * packed.block, first_query + strip * STRIP)
-    centre = job.value_centre + key_head * packed.head_size
-    for strip in range(strips):
-        _end(job, _state(packed, states + strip * words), head, centre, first_query + strip * STRIP)
+            state, query = _state(packed, states + strip * words), first_query + strip * STRIP
+            if index == 0:
+                _prefetch_strip(job.queries, head, query + STRIP, packed.head_size)
+                _begin(job, state, work, head, query)
+            if index == blocks - 1:
+                _prefetch_strip(job.out, head, query, packed.head_size)
+            _attend_block(job, state, work, block, index * packed.block, query)
+            if index == blocks - 1:
+                _end(job, state, head, centre, query)

@@ -105,6 +105,12 @@ def store_some(pointer: Floats, count: int, value: Vector) -> None:
 
 
 @inline
+def prefetch_span(pointer: Floats, count: int) -> None:
+    for i in range(0, count, LINE):
+        prefetch(pointer + i)
+
+
+@inline
 def fill(pointer: Floats, count: int, value: float) -> None:
     """Set `count` values, rounded up to whole registers."""
     for i in range(0, count, LANES):

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .isa import LANES, STRIP
-from .memory import fill, load, load_some, store, store_some
+from .memory import LINE, fill, load, load_some, prefetch, prefetch_span, store, store_some
 from .native import Floats, Pointer, ceil_div, inline, kernel, round_up
-from .operands import pack_row, strip_block_words
+from .operands import pack_row, steps_of, strip_block_words
 from .rotation import ROTATION, rotate
 from .vector import splat, splice, sqrt, sum_across
 
-ROWS_PER_TASK = 2 * STRIP
+ROWS_PER_TASK = 4 * STRIP
 
 
 class Rows(NamedTuple):
@@ -39,21 +39,33 @@ def padded(width: int) -> int:
 
 
 @inline
+def _start_of(rows: Rows, index: int) -> Floats:
+    return rows.values + rows.start + index * rows.stride
+
+
+@inline
 def _normalise(rows: Rows, out: Floats, row: Floats) -> None:
     width = rows.width
-    total = splat(0.0)
-    for i in range(0, width, LANES):
-        total += load_some(row + i, width - i)
-    mean = sum_across(total) / width
-    total = splat(0.0)
-    for i in range(0, width, LANES):
-        deviation = splice(load_some(row + i, width - i) - mean, width - i, 0.0)
-        store(out + i, deviation)
-        total += deviation * deviation
-    inverse = 1.0 / sqrt(sum_across(total) / width + rows.epsilon)
-    for i in range(0, width, LANES):
+    whole = width & -(2 * LANES)  # two sums at a time hide the adder's latency
+    even = odd = splat(0.0)
+    for i in range(0, whole, 2 * LANES):
+        even, odd = even + load(row + i), odd + load(row + i + LANES)
+    for i in range(whole, width, LANES):
+        even += load_some(row + i, width - i)
+    mean = sum_across(even + odd) / width
+    even = odd = splat(0.0)
+    for i in range(0, whole, 2 * LANES):
+        a, b = load(row + i) - mean, load(row + i + LANES) - mean
+        even, odd = even + a * a, odd + b * b
+    for i in range(whole, width, LANES):
+        a = splice(load_some(row + i, width - i) - mean, width - i, 0.0)
+        even += a * a
+    inverse = 1.0 / sqrt(sum_across(even + odd) / width + rows.epsilon)
+    for i in range(0, whole, LANES):
+        store(out + i, (load(row + i) - mean) * inverse * load(rows.gain + i) + load(rows.shift + i))
+    for i in range(whole, width, LANES):
         gain, shift = load_some(rows.gain + i, width - i), load_some(rows.shift + i, width - i)
-        store(out + i, load(out + i) * inverse * gain + shift)
+        store(out + i, (load_some(row + i, width - i) - mean) * inverse * gain + shift)
 
 
 @inline
@@ -124,7 +136,9 @@ def sum_rows(jobs: Pointer[Sum], task: int, scratch: Floats) -> None:
     fill(total, width, 0.0)
     for index in range(task * group, min(rows.length, (task + 1) * group)):
         row = read_row(rows, index, scratch)
+        upcoming = _start_of(rows, index + 1)
         for i in range(0, width, LANES):
+            prefetch(upcoming + i)
             store(total + i, load(row + i) * weight + load(total + i))
     if rotated:
         rotate(total, width)
@@ -190,13 +204,18 @@ class Pack(NamedTuple):
 def pack(jobs: Pointer[Pack], task: int, scratch: Floats) -> None:
     rows, centre, rotated, out = jobs[0]
     blocks, block_words = out.depth // out.block, strip_block_words(out.format, out.block)
+    steps = steps_of(out.format, out.block)
     # The last strip is filled up with copies of the last row, so that tiles need no edge case.
     for index in range(task * ROWS_PER_TASK, min(round_up(rows.length, STRIP), (task + 1) * ROWS_PER_TASK)):
         row = read_row(rows, min(index, rows.length - 1), scratch)
-        for i in range(0, out.depth, LANES):
-            store(scratch + i, load(row + i) - load(centre + i))
-        if rotated:
-            rotate(scratch, out.depth)
-        strip = out.words + index // STRIP * blocks * block_words
+        upcoming, strip = _start_of(rows, index + 1), out.words + index // STRIP * blocks * block_words
+        for start in range(0, padded(out.depth), ROTATION):
+            prefetch_span(upcoming + start, ROTATION)
+            for i in range(start, start + ROTATION, LANES):
+                store(scratch + i, load(row + i) - load(centre + i))
+            if rotated:
+                rotate(scratch + start, ROTATION)
         for block in range(blocks):
-            pack_row(out.format, strip + block * block_words, index % STRIP, scratch + block * out.block, out.block)
+            place = strip + block * block_words
+            prefetch_span(place + LINE + (index % STRIP + 1) * steps, steps)
+            pack_row(out.format, place, index % STRIP, scratch + block * out.block, out.block)

@@ -27,12 +27,12 @@ Policy = Callable[[Site, bool], Arithmetic]
 
 def accurate(site: Site, centring: bool) -> Arithmetic:
     if not centring or site.block < site.blocks * 0.3:
-        return FLOAT32
-    return Arithmetic(Format.INT16, 128 if site.role == "attention" else 64, centred=True)
+        return FLOAT32._replace(block=256) if site.role == "attention" else FLOAT32
+    return Arithmetic(Format.INT16, 256 if site.role == "attention" else 64, centred=True)
 
 
 def fast(site: Site, centring: bool) -> Arithmetic:
-    if site.block < site.blocks / 8:
+    if site.block < max(1, site.blocks // 10):
         return Arithmetic(Format.INT16, 256, centring)
     return Arithmetic(Format.INT8, 256 if site.role == "attention" else 640, centring)
 
