@@ -22,8 +22,8 @@ from .operands import (
     pack_panel,
     pack_row,
     panel_block_words,
-    steps_of,
     strip_block_words,
+    strip_row,
 )
 from .tile import TILE, multiply, multiply_add
 from .vector import Vector, first_lane, max_across, maximum, splat, splice, sum_across
@@ -251,25 +251,25 @@ def _four_weights(
 @inline
 def _weigh(format: int, work: _Work, row: int, used: int, peak: float) -> Vector:
     """Pack a row's weights, 2 ** (score - peak), and return their sum before rounding."""
-    out, total = work.weights + LINE + row * steps_of(format, used), splat(0.0)
+    out, total = strip_row(work.weights, row), splat(0.0)
     if format == INT8:
         peak = work.peaks[row]  # the block's own peak uses all 8 bits; the row's scale makes up the difference
         for key in range(0, used, 4 * LANES):
             a, b, c, d = _four_weights(work, row, key, peak, EXP2_FOR_INT8)
-            store(out + key // 4, join_uint8(a, b, c, d, splat(255.0), 0.0))
+            store(out + key // 4 * STRIP, join_uint8(a, b, c, d, splat(255.0), 0.0))
             total += (a + b) + (c + d)
         work.weights[row] = work.boost[row] * (1 / 255)
         return total * work.boost[row]
-    plain = work.row if format == INT16 else out
+    plain, apart = (work.row, 1) if format == INT16 else (out, STRIP)
     for key in range(0, used, 4 * LANES):
         if format == INT16:
             a, b, c, d = _four_weights(work, row, key, peak, EXP2_FOR_INT16)
         else:
             a, b, c, d = _four_weights(work, row, key, peak, EXP2_FOR_FLOAT32)
-        store(plain + key, a)
-        store(plain + key + LANES, b)
-        store(plain + key + 2 * LANES, c)
-        store(plain + key + 3 * LANES, d)
+        store(plain + key * apart, a)
+        store(plain + (key + LANES) * apart, b)
+        store(plain + (key + 2 * LANES) * apart, c)
+        store(plain + (key + 3 * LANES) * apart, d)
         total += (a + b) + (c + d)
     if format == INT16:
         pack_row(INT16, work.weights, row, plain, used)

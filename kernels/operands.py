@@ -3,7 +3,7 @@
 A product is summed in blocks along its depth. Within a block each row and each column has one scale, and the
 values lie in 32-bit words, `format` values to a word, `steps = depth // format` words deep:
 
-    strip block   | LINE words: a scale per row | row 0: steps words | ... | row STRIP - 1 |
+    strip block   | LINE words: a scale per row | LANES steps of row 0 | ... of row STRIP - 1 | the next LANES steps ...
     panel block   | PANEL scales | PANEL starting sums | step 0: PANEL words | step 1 | ... |
 
 Word i of each run of LANES words holds values i, i + LANES, ... of the run. Any order serves while both operands
@@ -42,6 +42,12 @@ def strip_block_words(format: int, depth: int) -> int:
 @inline
 def panel_block_words(format: int, depth: int) -> int:
     return PANEL_HEADER + PANEL * steps_of(format, depth)
+
+
+@inline
+def strip_row(block: Floats, row: int) -> Floats:
+    """A row's first LANES steps. Those from step s on lie s * STRIP further."""
+    return block + LINE + row * LANES
 
 
 @inline
@@ -93,10 +99,10 @@ def int16_unit(peak: Vector, energy: Vector) -> Vector:
 def pack_row(format: int, block: Floats, row: int, values: Floats, depth: int) -> None:
     """`depth` values into one row of a strip block."""
     steps = steps_of(format, depth)
-    out = block + LINE + row * steps
+    out = strip_row(block, row)
     if format == FLOAT32:
         for i in range(0, depth, LANES):
-            store(out + i, load(values + i))
+            store(out + i * STRIP, load(values + i))
         return
     peak, energy = _extent(values, depth // LANES, LANES)
     peak = max_across(peak)
@@ -104,7 +110,7 @@ def pack_row(format: int, block: Floats, row: int, values: Floats, depth: int) -
     block[row] = first_lane(unit)
     gain = 1.0 / unit
     for step in range(0, steps, LANES):
-        store(out + step, _join(format, values + step * format, LANES, gain))
+        store(out + step * STRIP, _join(format, values + step * format, LANES, gain))
 
 
 @inline

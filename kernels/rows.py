@@ -217,5 +217,5 @@ def pack(jobs: Pointer[Pack], task: int, scratch: Floats) -> None:
                 rotate(scratch + start, ROTATION)
         for block in range(blocks):
             place = strip + block * block_words
-            prefetch_span(place + LINE + (index % STRIP + 1) * steps, steps)
+            prefetch_span(place + blocks * block_words + index % STRIP * steps, steps)  # a share of the next strip
             pack_row(out.format, place, index % STRIP, scratch + block * out.block, out.block)

@@ -1,6 +1,7 @@
 """The micro-kernel: a strip block times a panel block, summed in registers. Every product goes through it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import product
 from typing import Any
 
@@ -18,17 +19,34 @@ Sums = dict[tuple[int, int], ir.Value]
 _ROWS, _COLUMNS = range(STRIP), range(0, PANEL, LANES)
 
 
+@contextmanager
+def _loop(b: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
+    """A loop of at least one turn that LLVM leaves as it is: unrolled, the sums no longer fit the registers."""
+    before, body, after = b.block, b.append_basic_block("step"), b.append_basic_block("summed")
+    b.branch(body)
+    b.position_at_end(body)
+    index = b.phi(count.type)
+    yield index
+    following = b.add(index, count.type(1))
+    index.add_incoming(count.type(0), before)
+    index.add_incoming(following, b.block)
+    options = ir.MDValue(b.module, [], str(len(b.module.metadata)))
+    options.operands = options, b.module.add_metadata(["llvm.loop.unroll.disable"])  # it must name itself first
+    b.cbranch(b.icmp_signed("<", following, count), body, after).set_metadata("llvm.loop", options)
+    b.position_at_end(after)
+
+
 def _sum(b: ir.IRBuilder, format: Format, strip: ir.Value, panel: ir.Value, steps: ir.Value, ahead: ir.Value) -> Sums:
     word = steps.type
     starts = {j: read(b, offset(b, panel, PANEL + j), ISA.ints) if format == INT8 else ISA.ints(0) for j in _COLUMNS}
     sums = {(i, j): cgutils.alloca_once_value(b, starts[j]) for i, j in product(_ROWS, _COLUMNS)}
-    rows = [offset(b, strip, b.add(b.mul(steps, word(i)), word(LINE))) for i in _ROWS]
-    with cgutils.for_range(b, steps) as loop:
-        hint(b, offset(b, ahead, b.mul(loop.index, word(STRIP))), 3)
-        step = offset(b, panel, b.mul(loop.index, word(PANEL)))
+    with _loop(b, steps) as index:
+        hint(b, offset(b, ahead, b.mul(index, word(STRIP))), 3)
+        rows = offset(b, strip, b.add(b.mul(b.and_(index, word(-LANES)), word(STRIP - 1)), index))
+        step = offset(b, panel, b.mul(index, word(PANEL)))
         columns = {j: read(b, offset(b, step, PANEL_HEADER + j), ISA.ints) for j in _COLUMNS}
         for i in _ROWS:
-            row = spread(b, read(b, offset(b, rows[i], loop.index), I32), ISA.ints)
+            row = spread(b, read(b, offset(b, rows, LINE + i * LANES), I32), ISA.ints)
             for j in _COLUMNS:
                 b.store(ISA.dot(b, format, b.load(sums[i, j]), row, columns[j]), sums[i, j])
     return {place: b.load(slot) for place, slot in sums.items()}
@@ -55,7 +73,6 @@ def _tile(format: Format, add: bool) -> Callable[..., Any]:
         b: ir.IRBuilder, out: ir.Value, strip: ir.Value, panel: ir.Value, steps: ir.Value, ahead: ir.Value
     ) -> None:
         if format in ISA.formats:
-            b.assume(b.icmp_signed(">", steps, steps.type(0)))
             _flush(b, format, _sum(b, format, strip, panel, steps, ahead), strip, panel, out, add)
 
     def tile(*arguments: types.Type) -> Emitter:
