@@ -1,7 +1,7 @@
 """exp, GELU and tanh on vectors. The coefficients are minimax fits, lowest power first."""
 
 from .native import inline
-from .vector import Vector, absolute, fraction, maximum, scale, splat, where_negative
+from .vector import Vector, absolute, fraction, maximum, minimum, scale, splat, where_negative
 
 LOG2_E = 1.4426950408889634
 
@@ -10,9 +10,10 @@ EXP2_FOR_FLOAT32 = (1.0, 0.693151739, 0.240159271, 0.055818676, 0.00899099508, 0
 EXP2_FOR_INT16 = (1.0, 0.693032121, 0.241379763, 0.0520323689, 0.0135557471)
 EXP2_FOR_INT8 = (1.0, 0.695424349, 0.226307682, 0.0782679696)
 
-# log2 of the normal distribution's tail beyond a >= 0, fitted so that GELU errs by at most 7e-7.
-# It keeps falling past the fitted range, so large arguments need no clamp.
-LOG2_NORMAL_TAIL = (-1.0, -1.15104016, -0.459467682, -0.0522838366, 0.00725763192, -0.000496797757)
+# log2 of the normal distribution's tail beyond 0 <= a <= TAIL_END, fitted so that GELU errs by 1.4e-7 and by 1e-4.
+LOG2_TAIL = (-1.0, -1.15113302, -0.458980882, -0.0531334497, 0.00790256598, -0.00071558169, 2.70258404e-05)
+LOG2_TAIL_FOR_INT8 = (-1.0, -1.14291632, -0.485159645, -0.0286905559)
+TAIL_END = 8.0
 
 
 @inline
@@ -31,10 +32,14 @@ def exp2(x: Vector, coefficients: tuple[float, ...]) -> Vector:
 
 
 @inline
-def gelu(x: Vector) -> Vector:
+def gelu(x: Vector, for_int8: bool) -> Vector:
     """x Φ(x), the erf form, as max(x, 0) - |x| Φ(-|x|): one formula for both signs."""
-    distance = absolute(x)
-    return maximum(0.0, x) - distance * exp2(polynomial(distance, LOG2_NORMAL_TAIL), EXP2_FOR_FLOAT32)
+    distance = minimum(absolute(x), TAIL_END)
+    if for_int8:
+        tail = exp2(polynomial(distance, LOG2_TAIL_FOR_INT8), EXP2_FOR_INT8)
+    else:
+        tail = exp2(polynomial(distance, LOG2_TAIL), EXP2_FOR_FLOAT32)
+    return maximum(0.0, x) - distance * tail
 
 
 @inline

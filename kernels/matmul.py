@@ -91,7 +91,7 @@ def _finish(job: Matmul, tile: Floats, bias: Floats, first_row: int, first_colum
             left = width - first_column - column
             value = load(tile + row * PANEL + column) + load(bias + column)
             if job.gelu:
-                value = gelu(value)
+                value = gelu(value, job.strips.format == INT8)
             if job.add:
                 value += load_some(job.residual + place + column, left)
             store_some(job.out + place + column, left, value)

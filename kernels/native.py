@@ -7,12 +7,14 @@ values, so one compilation serves every model, length and precision.
 
 import functools
 import logging
+import os
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Protocol, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import numpy as np
 from numba.core import types
 from numba.core.ccallback import CFunc
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic, register_jitable
 
 from . import cache
@@ -29,6 +31,13 @@ Longs = Annotated[Any, types.CPointer(types.int64)]
 # Without Numba's runtime a kernel cannot allocate; with NumPy's error model it cannot raise.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "boundscheck": False}
 _log = logging.getLogger("melenc")
+
+# A child forked while another thread compiles would inherit this lock, held for ever.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 
 class Pointer(Protocol[Target]):

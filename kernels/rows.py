@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .isa import LANES, STRIP
-from .memory import LINE, fill, load, load_some, prefetch, prefetch_span, store, store_some
+from .memory import fill, load, load_some, prefetch, prefetch_span, store, store_some
 from .native import Floats, Pointer, ceil_div, inline, kernel, round_up
 from .operands import pack_row, steps_of, strip_block_words
 from .rotation import ROTATION, rotate

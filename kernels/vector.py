@@ -99,6 +99,14 @@ def maximum(x: types.Type, y: types.Type) -> Emitter:
 
 
 @primitive
+def minimum(x: types.Type, limit: types.Type) -> Emitter:
+    def emit(b: ir.IRBuilder, x: ir.Value, limit: ir.Value) -> ir.Value:
+        return b.select(b.fcmp_ordered("<", x, spread(b, limit)), x, spread(b, limit))
+
+    return VECTOR, emit
+
+
+@primitive
 def where_negative(x: types.Type, then: types.Type, otherwise: types.Type) -> Emitter:
     return VECTOR, lambda b, x, then, otherwise: b.select(b.fcmp_ordered("<", x, ISA.floats(0.0)), then, otherwise)
 

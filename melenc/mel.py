@@ -13,7 +13,8 @@ HOP, FFT_SIZE = 160, 400
 WINDOW_FRAMES = 3000
 SMALLEST_POWER = 1e-10
 DYNAMIC_RANGE = 8.0  # decades kept below the loudest value
-FRAMES_AT_ONCE = 128  # small enough to stay in cache
+HANN = np.hanning(FFT_SIZE + 1)[:-1]
+FRAMES_AT_ONCE = 250  # small enough to stay in cache
 MOST_BINS = 512
 
 
@@ -43,40 +44,60 @@ def window_mel(samples: np.ndarray, n_mels: int, length: int) -> np.ndarray:
     frames = frame_count(length)
     if frames == 0:
         return np.empty((n_mels, 0), np.float32)
-    padded = np.pad(np.pad(samples, (0, length - len(samples))), FFT_SIZE // 2, "reflect")
+    whole = samples if len(samples) == length else np.pad(samples, (0, length - len(samples)))
+    padded = np.pad(whole, FFT_SIZE // 2, "reflect")
     sounding = min(frames, frame_count(len(samples) + FFT_SIZE // 2) + 1)
-    power = np.full((n_mels, frames), np.log10(SMALLEST_POWER), np.float32)
-    power[:, :sounding] = log_power(padded[: (sounding - 1) * HOP + FFT_SIZE], n_mels)
+    power = log_power(padded[: (sounding - 1) * HOP + FFT_SIZE], n_mels)
+    if sounding < frames:
+        power = np.pad(power, ((0, 0), (0, frames - sounding)), constant_values=np.log10(SMALLEST_POWER))
     return normalised(power, power.max())
 
 
 def normalised(power: np.ndarray, peak: np.ndarray | float) -> np.ndarray:
-    return np.asarray((np.maximum(power, peak - DYNAMIC_RANGE) + 4) / 4)
+    mel: np.ndarray = np.maximum(power, peak - DYNAMIC_RANGE)
+    mel += 4
+    mel /= 4
+    return mel
 
 
 def log_power(samples: np.ndarray, n_mels: int) -> np.ndarray:
-    """log10 of the mel power of each whole FFT window in `samples`, (n_mels, frames)."""
-    windows = sliding_window_view(samples, FFT_SIZE)[::HOP]
-    hann = np.hanning(FFT_SIZE + 1)[:-1]
-    bins, weights, starts = _filters(n_mels)
-    result = np.empty((n_mels, len(windows)), np.float32)
-    for first in range(0, len(windows), FRAMES_AT_ONCE):
-        spectrum = np.fft.rfft(windows[first : first + FRAMES_AT_ONCE] * hann)
-        power = np.add.reduceat((spectrum.real**2 + spectrum.imag**2)[:, bins] * weights, starts, axis=1)
-        result[:, first : first + FRAMES_AT_ONCE] = np.log10(np.maximum(power, SMALLEST_POWER)).T
+    """log10 of the mel power of each whole FFT window in `samples`, (n_mels, frames).
+
+    A frame's bits do not depend on its neighbours, and no BLAS threads are woken.
+    """
+    frames = (len(samples) - FFT_SIZE) // HOP + 1
+    result = np.empty((n_mels, frames), np.float32)
+    for first in range(0, frames, FRAMES_AT_ONCE):
+        spectrum = _power_spectrum(samples[first * HOP : (first + FRAMES_AT_ONCE - 1) * HOP + FFT_SIZE])
+        power = np.zeros((n_mels, spectrum.shape[1]), np.float32)
+        for lowest, bins, weights in _filters(n_mels):
+            power[lowest:] += spectrum[bins] * weights
+        np.log10(np.maximum(power, SMALLEST_POWER, out=power), out=result[:, first : first + FRAMES_AT_ONCE])
     return result
 
 
+def _power_spectrum(samples: np.ndarray) -> np.ndarray:
+    """(bins, frames). The FFT is in float64: in float32, a loud bin's rounding would show in the quiet ones."""
+    windows = sliding_window_view(samples.astype(np.float64), FFT_SIZE)[::HOP]
+    parts = np.fft.rfft(windows * HANN).astype(np.complex64).view(np.float32)
+    parts *= parts
+    return np.ascontiguousarray((parts[:, 0::2] + parts[:, 1::2]).T)
+
+
 @functools.lru_cache(8)
-def _filters(n_mels: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Slaney's triangles of equal area, sparse: the FFT bins, their weights, and where each filter's start."""
+def _filters(n_mels: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
+    """Slaney's triangles of equal area. Term k is the first filter with a k-th bin, then each one's bin and weight."""
     # The scale is linear up to 1 kHz, which is 15 mels, and then takes 27 mels for each factor of 6.4.
     mels = np.linspace(0, 15 + 27 * np.log(SAMPLE_RATE / 2 / 1000) / np.log(6.4), n_mels + 2)
     edges = np.where(mels < 15, mels * 1000 / 15, 1000 * 6.4 ** ((mels - 15) / 27))[:, None]
     low, middle, high = edges[:-2], edges[1:-1], edges[2:]
     hertz = np.fft.rfftfreq(FFT_SIZE, 1 / SAMPLE_RATE)
     dense = np.minimum((hertz - low) / (middle - low), (high - hertz) / (high - middle)).clip(0) * 2 / (high - low)
-    kept = dense > 0
-    kept[:, 0] |= ~kept.any(1)  # reduceat needs an entry even in a filter that falls between two bins
-    filters, bins = np.nonzero(kept)
-    return bins, dense[kept], np.searchsorted(filters, np.arange(n_mels))
+    starts, widths = (dense > 0).argmax(1), (dense > 0).sum(1)
+    terms = []
+    for step in range(widths.max()):
+        filters = np.arange((widths > step).argmax(), n_mels)
+        bins = np.minimum(starts[filters] + step, len(hertz) - 1)
+        weights = np.where(widths[filters] > step, dense[filters, bins], 0)
+        terms.append((int(filters[0]), bins, weights.astype(np.float32)[:, None]))
+    return terms

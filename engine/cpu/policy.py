@@ -32,6 +32,8 @@ def accurate(site: Site, centring: bool) -> Arithmetic:
 
 
 def fast(site: Site, centring: bool) -> Arithmetic:
+    if site.role == "attention" and not centring:
+        return FLOAT32  # integer values share a scale across keys, so a later frame would alter an earlier one
     if site.block < max(1, site.blocks // 10):
         return Arithmetic(Format.INT16, 256, centring)
     return Arithmetic(Format.INT8, 256 if site.role == "attention" else 640, centring)
