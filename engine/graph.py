@@ -19,7 +19,7 @@ class Op:
     name: str
     evaluate: Callable[..., np.ndarray]
     infer: Callable[..., Shape]
-    rearranges: bool = False  # it only moves values, so it is exact in any dtype
+    rearranges: bool = False  # it only moves or decodes values, so it takes them in any dtype
 
     def __call__(self, *inputs: "Node", **attrs: Any) -> "Node":
         return Node(self, inputs, attrs, self.infer(*(node.shape for node in inputs), **attrs))
@@ -81,9 +81,11 @@ def in_order(outputs: Iterable[Node], known: Callable[[Node], bool] = lambda nod
 
 def fingerprint(node: Node) -> Hashable:
     """Equal for constants made in the same way from the same stored values, as two plans of one model make them."""
-    if not node.inputs:
-        return node
-    return node.op, repr(sorted(node.attrs.items())), tuple(map(fingerprint, node.inputs))
+    places = {part: place for place, part in enumerate(in_order([node]))}
+    return tuple(
+        (part.op, *sorted(part.attrs.items()), *(places[source] for source in part.inputs)) if part.inputs else part
+        for part in places
+    )
 
 
 @dataclass(frozen=True, eq=False)

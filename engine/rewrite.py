@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from . import ops
+from . import ops, tensor_ops
+from .errors import MelencError
 from .graph import Graph, Node
 from .masks import Mask
 
@@ -30,4 +31,6 @@ def masked(graph: Graph, mask: Mask | None) -> Graph:
     def rule(node: Node, private: Private) -> Node | None:
         return ops.attention(*node.inputs, **{**node.attrs, "mask": mask}) if node.op is ops.attention else None
 
+    if mask and any(node.op is tensor_ops.softmax and not node.is_constant for node in graph.nodes):
+        raise MelencError("this model takes no mask: some of its attention is in a form that was not recognised")
     return rewrite(graph, [rule]) if mask else graph

@@ -41,6 +41,8 @@ def shaped_mel(value: Any, model: Model, *, batches: bool = True) -> np.ndarray:
         raise MelencError(f"the mel has {bins} bins, but the model takes {model.n_mels}")
     if mel.size == 0:
         raise MelencError(f"the mel is empty: its shape is {mel.shape}")
+    if model.has_fixed_length and frames != model.max_frames:
+        raise MelencError(f"the mel has {frames} frames, but this model's graph takes exactly {model.max_frames}")
     if frames > model.max_frames:
         raise MelencError(
             f"the mel has {frames} frames, but the model takes at most {model.max_frames}; "
