@@ -1,14 +1,17 @@
 """The `Encoder` that `load` returns."""
 
-from typing import Any, overload
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, Self, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from . import batches
-from .audio import SAMPLE_RATE, Audio, load_audio
+from . import batches, features, identity, tracing
+from .audio import SAMPLE_RATE, Audio
 from .engine.masks import Blocks
 from .engine.runtime import make_runtime
-from .mel import HOP, window_mel
+from .mel import HOP
 from .models.model import Model
 
 
@@ -19,8 +22,7 @@ class Encoder:
         self.model, self.precision, self.device, self.threads = model, precision, device, threads
         self.n_mels, self.max_frames = model.n_mels, model.max_frames
         window_frames, self.width = model.output_shape(model.max_frames)
-        self._samples_per_frame = HOP * round(model.max_frames / window_frames)
-        self.frame_rate = SAMPLE_RATE // self._samples_per_frame
+        self.frame_rate = SAMPLE_RATE // (HOP * round(model.max_frames / window_frames))
         self.dtype = np.dtype(np.float64 if precision == "reference" else np.float32)
         self.runtime = make_runtime(model.graph, precision, device, threads)
 
@@ -40,14 +42,49 @@ class Encoder:
         """
         return batches.encode(self, mel, lengths, mask)
 
-    def encode_audio(self, audio: Audio, *, sample_rate: int = SAMPLE_RATE, trim: bool = True) -> np.ndarray:
-        """Features for a file or samples of any length, encoded in windows that are each padded with silence.
+    @overload
+    def encode_audio(self, audio: Audio, *, taps: None = None, **options: Any) -> np.ndarray: ...
+    @overload
+    def encode_audio(self, audio: Audio, *, taps: str | Iterable[str], **options: Any) -> dict[str, np.ndarray]: ...
 
-        The result is (ceil(samples / 320), width), or with `trim=False` (windows, 1500, width), as a decoder needs.
+    def encode_audio(  # type: ignore[misc]  # the overloads abridge the options
+        self,
+        audio: Audio,
+        *,
+        sample_rate: int = SAMPLE_RATE,
+        taps: tracing.Taps = None,
+        pool: str | None = None,
+        dtype: DTypeLike | None = None,
+        trim: bool = True,
+        mel: str | None = None,
+        pad: bool = True,
+    ) -> Any:
+        """Features, (ceil(samples / 320), width), for a path, a binary file object or samples of any length.
+
+        `taps` gives a dict of those values instead, and stops at the last. `pool="mean"` averages over the frames.
+        `trim=False` gives (windows, 1500, width), as a decoder needs.
+
+        Two options move the features far. `mel="file"` is faster-whisper's one mel per file, where Whisper's default,
+        "window", is transformers'. `pad=False` encodes a short clip, or a last window, at its own length.
         """
-        samples, window = load_audio(audio, sample_rate=sample_rate), self.max_frames * HOP
-        starts = range(0, len(samples), window)
-        features = np.empty((len(starts), *self.model.output_shape(self.max_frames)), self.dtype)
-        for row, start in zip(features, starts, strict=True):
-            row[...] = self.encode(window_mel(samples[start : start + window], self.n_mels, window))
-        return features.reshape(-1, self.width)[: -(-len(samples) // self._samples_per_frame)] if trim else features
+        dtype = self.dtype if dtype is None else dtype
+        options = features.Options.checked(self.model, dtype=dtype, trim=trim, pad=pad, mel=mel)
+        return features.encode_audio(self, audio, sample_rate, taps, pool, options)
+
+    def trace(self, mel: Any, names: tracing.Taps = None) -> dict[str, np.ndarray]:
+        """Name -> array for one mel: by default `stem`, every `layers.N` and `output`. It stops at the last tap."""
+        return tracing.trace(self, mel, names)
+
+    @cached_property
+    def digest(self) -> str:
+        """SHA-256 of the model's graph and weights, which it reads once more."""
+        return identity.digest(self.model)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return identity.reopen, (identity.EncoderReference.to(self),)
+
+    def __copy__(self) -> Self:
+        return self  # nothing in an encoder changes
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self

@@ -1,0 +1,1 @@
+"""The corpus job: a tree of recordings in, a tree of features out."""

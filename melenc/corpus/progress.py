@@ -1,0 +1,40 @@
+"""What the job tells its user, on standard error."""
+
+import sys
+import threading
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+from .inputs import Recording
+
+BAR = "{percentage:3.0f}%|{bar}| {n:.2f} of {total:.2f} hours of audio [{elapsed}<{remaining}]"
+SECONDS_BETWEEN_LOG_LINES = 30
+
+
+def say(message: str) -> None:
+    """One line, above any bar. File names may hold anything, so what a terminal would act on is escaped."""
+    tqdm.write("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in message), sys.stderr)
+
+
+def size_in_words(count: int) -> str:
+    return str(tqdm.format_sizeof(count, "B"))
+
+
+class Progress:
+    """A bar in hours of audio. A recording counts for its expected length, whatever it turns out to hold."""
+
+    def __init__(self, seconds: Mapping[Recording, float]) -> None:
+        self._left, self._lock = dict(seconds), threading.Lock()
+        self._hours = max(sum(seconds.values()) / 3600, 1e-9)  # tqdm takes 0 for unknown
+        interval = 0.1 if sys.stderr.isatty() else SECONDS_BETWEEN_LOG_LINES
+        self._bar = tqdm(total=self._hours, bar_format=BAR, mininterval=interval, miniters=0)
+
+    def advance(self, recording: Recording, seconds: float = float("inf")) -> None:
+        with self._lock:
+            step = min(seconds, self._left[recording])
+            self._left[recording] -= step
+            self._bar.update(min(step / 3600, self._hours - self._bar.n))
+
+    def close(self) -> None:
+        self._bar.close()
