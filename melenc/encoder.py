@@ -10,9 +10,9 @@ from numpy.typing import DTypeLike
 from . import batches, features, identity, tracing
 from .audio import SAMPLE_RATE, Audio
 from .engine.masks import Blocks
-from .engine.runtime import make_runtime
 from .mel import HOP
 from .models.model import Model
+from .streaming import Stream
 
 
 class Encoder:
@@ -24,7 +24,7 @@ class Encoder:
         window_frames, self.width = model.output_shape(model.max_frames)
         self.frame_rate = SAMPLE_RATE // (HOP * round(model.max_frames / window_frames))
         self.dtype = np.dtype(np.float64 if precision == "reference" else np.float32)
-        self.runtime = make_runtime(model.graph, precision, device, threads)
+        self.runtime = model.runtime(precision, device, threads)
 
     def __repr__(self) -> str:
         return f"<melenc.Encoder {self.n_mels} mels -> {self.width}, {self.precision}, {self.device}>"
@@ -74,6 +74,10 @@ class Encoder:
     def trace(self, mel: Any, names: tracing.Taps = None) -> dict[str, np.ndarray]:
         """Name -> array for one mel: by default `stem`, every `layers.N` and `output`. It stops at the last tap."""
         return tracing.trace(self, mel, names)
+
+    def stream(self, mask: Blocks) -> Stream:
+        """An encoder for live input, which gives each block's features under `mask` as soon as they are final."""
+        return Stream(self, mask)
 
     @cached_property
     def digest(self) -> str:

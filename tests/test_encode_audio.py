@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from conftest import SAMPLE, SPEECH, TINY, error, shared
 from recordings import noise, write_audio
+from scipy.signal import resample_poly
 from toys import toy_tensors, write_checkpoint
 
 import melenc
@@ -59,12 +60,15 @@ def test_a_mel_per_file_agrees_with_faster_whisper(tiny, seventy_seconds, theirs
     assert error(tiny.encode_audio(seventy_seconds, trim=False)[2], windows[2]) > 0.1
 
 
-@pytest.mark.parametrize("name", ["jfk.flac", "jfk.mp3", "jfk_441khz.m4a"])
-def test_four_codecs_agree_as_closely_as_through_faster_whispers_decoder(tiny, name):
-    decode = pytest.importorskip("faster_whisper").decode_audio
+@pytest.mark.parametrize("name", ["jfk.flac", "jfk.mp3"])
+def test_codecs_agree_as_closely_as_through_libsndfile_and_scipy(tiny, name):
+    def decode(path):
+        samples, rate = pytest.importorskip("soundfile").read(path, always_2d=True)
+        return resample_poly(samples.mean(1), 16000, rate)
+
     paths = [shared(f"audio/{file}") for file in (name, "jfk.wav")]
-    allowed = error(*(tiny.encode_audio(decode(str(path))) for path in paths))
-    assert error(*map(tiny.encode_audio, paths)) <= 1.05 * allowed + 0.01  # it rounds to 16 bits, as jfk.wav did
+    allowed = error(*(tiny.encode_audio(decode(path)) for path in paths))
+    assert error(*map(tiny.encode_audio, paths)) <= 1.01 * allowed
 
 
 LENGTHS = [1, 159, 160, 321, TOY_WINDOW - 1, TOY_WINDOW, TOY_WINDOW + 1, TOY_WINDOW + 170, 8 * TOY_WINDOW + 4321]
