@@ -7,6 +7,7 @@ import numpy as np
 from ..engine import ops
 from ..engine.errors import MelencError
 from ..engine.graph import Graph, Node, constant, placeholder
+from ..engine.pooling import average_pool
 from ..engine.shapes import Time, concrete
 from .model import Model
 
@@ -67,13 +68,18 @@ def _width(x: Node) -> int:
     return concrete(x.shape)[-1]
 
 
-def build(tensors: Mapping[str, Node], heads: int, layers: int) -> Model:
-    """The encoder that these tensors make. All other sizes come from their shapes."""
+def build(tensors: Mapping[str, Node], heads: int, layers: int, *, pooled: bool = False) -> Model:
+    """The encoder that these tensors make. All other sizes come from their shapes.
+
+    Qwen2-Audio's is `pooled`: it averages pairs of frames before the last norm.
+    """
     builder = _Builder(tensors, heads)
     width, n_mels, _ = concrete(builder.tensor("conv1.weight", None, None, 3).shape)
     if width % heads:
         raise MelencError(f"the checkpoint's width, {width}, cannot be divided among {heads} heads")
     positions = builder.tensor("embed_positions.weight", None, width)
+    if pooled and positions.shape[0] == 1:
+        raise MelencError("the checkpoint has one position, too few to pool")
 
     x = placeholder(name="mel", shape=(Time(), n_mels))
     x = ops.gelu(builder.conv(x, "conv1", width, stride=1))
@@ -81,7 +87,7 @@ def build(tensors: Mapping[str, Node], heads: int, layers: int) -> Model:
     x = builder.tap("stem", ops.add_positions(x, positions))
     for index in range(layers):
         x = builder.block(x, f"layers.{index}")
-    x = builder.tap("output", builder.norm(x, "layer_norm"))
+    x = builder.tap("output", builder.norm(average_pool(x, size=2) if pooled else x, "layer_norm"))
 
     if builder.unused:
         raise MelencError(f"the checkpoint's encoder has a tensor that Whisper's has not: {min(builder.unused)}")

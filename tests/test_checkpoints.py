@@ -1,3 +1,5 @@
+import json
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -48,6 +50,12 @@ def test_bad_tensors(tmp_path, name, value, cause):
         ({"model_type": "bert"}, "not a Whisper model's.*bert"),
         ({"activation_function": "relu"}, "relu"),
         ({"encoder_causal_convolution": True}, "encoder_causal_convolution"),
+        ({"model_type": "lite-whisper", "low_rank_config": [{}], "auto_map": {"AutoModel": "x.Y"}}, "LiteASR"),
+        ({"model_type": "ultravox", "audio_model_id": "openai/whisper-small"}, "Ultravox.*openai/whisper-small"),
+        ({"model_type": "voxtral", "audio_config": {"model_type": "voxtral_realtime_encoder"}}, "realtime"),
+        ({"pooling_kernel_size": 4}, "GLM-4-Voice"),
+        ({"auto_map": {"AutoModelForSpeechSeq2Seq": "x.Y"}}, "auto_map"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ({"encoder_attention_heads": 5}, "5 heads"),
         ({"encoder_attention_heads": "2"}, "encoder_attention_heads"),
         ({"encoder_layers": 3}, "no tensor layers.2"),
@@ -79,3 +87,40 @@ def test_a_missing_folder(tmp_path):
 def test_bad_options(options):
     with pytest.raises(MelencError, match=f"{next(iter(options))} must be"):
         melenc.load("openai/whisper-tiny", **options)
+
+
+def test_another_mel(tmp_path):
+    (write_checkpoint(tmp_path, toy_tensors()) / "preprocessor_config.json").write_text('{"hop_length": 320}')
+    with pytest.raises(MelencError, match="hop_length is 320"):
+        melenc.load(tmp_path)
+
+
+def test_a_clone_without_git_lfs(tmp_path):
+    (write_checkpoint(tmp_path, toy_tensors()) / "model.safetensors").write_text("version https://git-lfs.github.com")
+    with pytest.raises(MelencError, match="git lfs pull"):
+        melenc.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+def test_half_an_adapter_is_not_ignored(tmp_path, name):
+    (write_checkpoint(tmp_path, toy_tensors()) / name).write_text('{"peft_type": "LORA"}')
+    with pytest.raises(MelencError, match="has no adapter_"):
+        melenc.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("shard", "cause"), [("../model.safetensors", "not a file beside it"), ("gone.safetensors", "has no gone")]
+)
+def test_bad_shard_indices(tmp_path, shard, cause):
+    index = write_checkpoint(tmp_path, toy_tensors()) / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"encoder.conv1.weight": shard}}))
+    with pytest.raises(MelencError, match=cause):
+        melenc.load(index)
+
+
+def test_the_origin_holds_in_any_working_directory(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path / "toy", toy_tensors())
+    monkeypatch.chdir(tmp_path)
+    assert melenc.load("toy", precision="reference").model.origin == (str(tmp_path / "toy"), None)
+    with pytest.raises(MelencError, match="revision is for hub names"):
+        melenc.load("toy", revision="main")
