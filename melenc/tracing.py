@@ -9,6 +9,8 @@ import numpy as np
 
 from .arrays import checked_mel
 from .engine.errors import MelencError
+from .engine.graph import Node
+from .engine.reference import Reference
 from .models.model import Model
 
 if TYPE_CHECKING:
@@ -32,30 +34,43 @@ def hidden_states(model: Model) -> tuple[str, ...]:
     return *names[:-2], names[-1]
 
 
-def tap_names(model: Model, names: Taps = None) -> tuple[str, ...]:
+def variables(model: Model) -> dict[str, Node]:
+    """A Core ML program's own variables. Where one has the name of a tap, the name means the tap."""
+    named = model.literal.named if model.literal else {}
+    return {name: node for name, node in named.items() if name not in model.graph.named}
+
+
+def tap_names(model: Model, names: Taps = None, *, or_variables: bool = False) -> tuple[str, ...]:
     """Checked names without repeats, from one name or several. None is the main taps; "hidden_states" is expanded."""
     if names is None:
         return main_taps(model)
+    known = {HIDDEN_STATES, *model.graph.named, *(variables(model) if or_variables else ())}
     result: list[str] = []
     for name in names if isinstance(names, Iterable) and not isinstance(names, str | bytes) else [names]:
         if not isinstance(name, str):
             raise MelencError(f"a tap's name must be a string such as 'layers.0', not {type(name).__name__}")
-        if name != HIDDEN_STATES and name not in model.graph.named:
-            raise MelencError(f"the model has no tap {name!r}; {_suggestion(model, name)}")
+        if name not in known:
+            raise MelencError(f"the model has no tap {name!r}; {_suggestion(model, name, known)}")
         result += hidden_states(model) if name == HIDDEN_STATES else [name]
     if not result:
         raise MelencError("no tap was asked for")
     return tuple(dict.fromkeys(result))
 
 
-def _suggestion(model: Model, name: str) -> str:
+def _suggestion(model: Model, name: str, known: set[str]) -> str:
     main = main_taps(model)
     listing = f"its main taps are {', '.join(main if len(main) < 5 else (*main[:2], '...', *main[-2:]))}"
-    close = difflib.get_close_matches(name[:100], [HIDDEN_STATES, *model.graph.named], 1, 0.8)
+    close = difflib.get_close_matches(name[:100], known, 1, 0.8)
     return f"the nearest name is {close[0]!r}, and {listing}" if close else listing
 
 
 def trace(encoder: "Encoder", mel: Any, names: Taps = None) -> dict[str, np.ndarray]:
     """Name -> array for one mel. Nothing after the last of the taps is computed."""
-    taps = tap_names(encoder.model, names)
-    return encoder.runtime.run({"mel": checked_mel(mel, encoder.model).T}, taps)
+    model, wanted = encoder.model, tap_names(encoder.model, names, or_variables=True)
+    feeds = {"mel": checked_mel(mel, model).T}
+    taps = tuple(name for name in wanted if name in model.graph.named)
+    values = encoder.runtime.run(feeds, taps) if taps else {}
+    if model.literal and len(taps) < len(wanted):  # the rewrites leave no kernel that computes a variable
+        exact = Reference(model.literal, encoder.threads).run(feeds, tuple(name for name in wanted if name not in taps))
+        values |= {name: value.astype(encoder.dtype, copy=False) for name, value in exact.items()}
+    return {name: values[name] for name in wanted}

@@ -1,0 +1,1 @@
+"""Judging another backend against the reference: which tap is wrong, and why."""
