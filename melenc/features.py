@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .ahead import Ahead
+from .arrays import check_values
 from .audio import SAMPLE_RATE, Audio, stream_audio
 from .collectors import GrowingArray, Mean
 from .engine.errors import MelencError
@@ -102,6 +103,7 @@ def read_ahead(encoder: "Encoder", windows: Generator[Window, None, None]) -> Ah
 
 def window_rows(encoder: "Encoder", window: Window, names: tuple[str, ...], trim: bool) -> dict[str, np.ndarray]:
     """The rows that a window adds to each tap: the frames that cover audio, or else itself as one row."""
+    check_values(window.mel)
     model = encoder.model
     is_masked = model.masks_padding and window.heard < window.mel.shape[1]
     mask = FirstKeys(tap_shape(model, "stem", window.heard)[0]) if is_masked else None

@@ -131,8 +131,9 @@ def test_broken_files_are_reported_and_the_rest_go_on(capsys):
     Path("in/cut.flac").write_bytes(SAMPLE.read_bytes()[:-9000])
     Path("in/dangling\x1b.wav").symlink_to("nothing")
     np.save("in/wide.npy", np.zeros((11, 5)))
+    np.save("in/nan.npy", np.full((10, 5), np.nan))
     os.mkfifo("in/pipe.wav")
-    for expected in (4, 0, 5), (0, 4, 5):
+    for expected in (4, 0, 6), (0, 4, 6):
         assert job() == 1
         output = capsys.readouterr()
         assert "{} encoded, {} up to date, {} failed".format(*expected) in output.out

@@ -7,7 +7,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from ..arrays import check_values, shaped_mel
+from ..arrays import shaped_mel
 from ..collectors import GrowingNpy, Mean
 from ..encoder import Encoder
 from ..engine.errors import MelencError
@@ -82,7 +82,6 @@ class Recipe:
         if mels.ndim == 3 and any(result.pool for result in self.results):
             raise MelencError("a batch of mels cannot be pooled: give each mel a file of its own")
         for mel in mels.reshape(-1, *mels.shape[-2:]):
-            check_values(mel)
             yield Window(mel, mel.shape[1])
 
     def write(self, encoder: Encoder, path: Path, windows: Iterable[Window], files: Sequence[BinaryIO]) -> None:
