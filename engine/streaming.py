@@ -9,16 +9,17 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from . import ops
+from . import ops, tensor_ops
 from .caching import ReferenceOperators, Row, Scoring
 from .errors import MelencError
 from .graph import Graph, Node, placeholder
+from .pooling import average_pool
 from .reference import Reference, constant_value
 from .rewrite import Private, rewrite
 from .shapes import Time, concrete
 
-# The ops whose result at a frame depends on that frame alone.
-FRAMEWISE = {"add", "gelu", "layer_norm", "linear", "concat"}
+# Besides the elementwise ops, those whose result at a frame depends on that frame alone.
+FRAMEWISE = (ops.gelu, ops.layer_norm, ops.linear, ops.concat, tensor_ops.scale)
 
 
 class Reach(NamedTuple):
@@ -33,6 +34,7 @@ class Halves(NamedTuple):
     graph: Graph  # it names "stem", made from the input "mel", and "output", made from the input "frames"
     positions: Node  # frames = stem + positions
     reach: Reach  # of the stem
+    pooling: int  # how many of the stem's frames make one of the output
 
 
 class Step(NamedTuple):
@@ -59,7 +61,7 @@ def _unstreamable(cause: str) -> MelencError:
 
 
 def _check_framewise(node: Node) -> None:
-    if node.op.name not in FRAMEWISE or not isinstance(node.shape[0], Time):
+    if not (node.op in FRAMEWISE or node.op.infer is ops.broadcast) or not isinstance(node.shape[0], Time):
         raise _unstreamable(f"{node} may mix frames")
 
 
@@ -87,10 +89,13 @@ def halves_of(graph: Graph) -> Halves:
     stem, positions = joints[0].inputs
     frames = placeholder(name="frames", shape=(Time(), stem.shape[1]))
     body = rewrite(graph.select(["output"]), [lambda node, private: frames if node is joints[0] else None])
+    pooling = 1
     for node in body.nodes:
-        if not (node.is_constant or node is frames or node.op is ops.attention):
+        if node.op is average_pool:
+            pooling *= node.attrs["size"]
+        elif not (node.is_constant or node is frames or (node.op is ops.attention and pooling == 1)):
             _check_framewise(node)
-    return Halves(Graph(body.outputs, {"stem": stem, **body.outputs}), positions, _reach(stem))
+    return Halves(Graph(body.outputs, {"stem": stem, **body.outputs}), positions, _reach(stem), pooling)
 
 
 class ReferenceStepper:

@@ -1,7 +1,7 @@
 """`Encoder.stream`: features for live audio, block by block."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -43,11 +43,11 @@ class Stream:
         if not isinstance(mask, Blocks):
             raise MelencError(f"a stream needs a melenc.Blocks, not {type(mask).__name__}")
         halves = halves_of(encoder.model.graph)
-        self._encoder, self._reach = encoder, halves.reach
+        self._encoder, self._reach, self._pooling = encoder, halves.reach, halves.pooling
         self._stem_shape = halves.graph.named["stem"].shape
         capacity = self._stem_frames(encoder.max_frames)
-        self._size = min(int(mask.size), capacity)
-        self._first_keys, self._last_keys = key_ranges(mask, capacity)
+        self._size = min(int(mask.size) * halves.pooling, capacity)  # in the stem's frames, like the counts below
+        self._first_keys, self._last_keys = key_ranges(Blocks(self._size, mask.left), capacity)
         self._stepper = _stepper(encoder, halves, mask, max(self._size, CATCH_UP_FRAMES))
         self._mel = np.empty((encoder.max_frames, encoder.n_mels), encoder.dtype)
         self._live_mel = LiveMel(encoder.n_mels, encoder.max_frames)
@@ -75,7 +75,7 @@ class Stream:
     def flush(self) -> np.ndarray:
         """End the stream, and return the frames that remain."""
         with self._turn(None):
-            rest = self._joined(iter([*self._feed(self._live_mel.flush()), *self._advance(is_complete=True)]))
+            rest = self._joined([*self._feed(self._live_mel.flush()), *self._advance(is_complete=True)])
         self._refusal = "the stream has been flushed; start another with encoder.stream"
         del self._stepper
         return rest
@@ -92,7 +92,7 @@ class Stream:
         yield
         self._refusal = None
 
-    def _joined(self, pieces: Iterator[np.ndarray]) -> np.ndarray:
+    def _joined(self, pieces: Iterable[np.ndarray]) -> np.ndarray:
         return np.concatenate([np.empty((0, self._encoder.width), self._encoder.dtype), *pieces])
 
     def _stem_frames(self, mel_frames: int) -> int:
@@ -111,7 +111,7 @@ class Stream:
             ready = self._stem_frames(self._heard)
         else:
             ready = ((self._heard - 1 - self._reach.after) // self._reach.stride + 1) // self._size * self._size
-        while self._done < ready:
+        while ready - self._done >= self._pooling:  # fewer would give no output, and are keys to no other frame
             blocks = max(1, min(ready - self._done, CATCH_UP_FRAMES) // self._size)
             # Each length of step is a program to bind, so there are few: powers of two.
             end = min(ready, self._done + (self._size << (blocks.bit_length() - 1)))

@@ -12,10 +12,10 @@ import melenc
 from melenc import Blocks, MelencError
 from melenc.engine import ops
 from melenc.engine.graph import Graph, constant, placeholder
+from melenc.engine.pooling import average_pool
 from melenc.engine.shapes import Time
 from melenc.live_mel import LiveMel
 from melenc.models.model import Model
-from melenc.streaming import Stream
 
 PRECISIONS = ["reference", "accurate", "fast"]
 TOY_FRAMES = 1400  # long enough for several blocks of packed keys
@@ -33,7 +33,7 @@ def cut(x, seed, pieces=9):
 
 
 def streamed(encoder, mask, pieces):
-    stream = Stream(encoder, mask)
+    stream = encoder.stream(mask)
     return np.concatenate([*(stream.push(x) if x.ndim == 2 else stream.push_audio(x) for x in pieces), stream.flush()])
 
 
@@ -146,16 +146,16 @@ def test_a_stream_may_end_anywhere(toy, frames):
 
 
 def test_a_block_comes_out_as_soon_as_its_last_input_is_in(toy):
-    stream, mel = Stream(toy(), Blocks(300)), toy_mel(frames=TOY_FRAMES + 601)
+    stream, mel = toy().stream(Blocks(300)), toy_mel(frames=TOY_FRAMES + 601)
     counts = {index + 1: len(stream.push(frame[:, None])) for index, frame in enumerate(mel.T)}
     assert {heard: count for heard, count in counts.items() if count} == {601: 300, 1201: 300, 1400: 100, 2001: 300}
     assert stream.flush().shape == (1, 24)
-    assert Stream(toy(), Blocks(5)).flush().shape == (0, 24)
+    assert toy().stream(Blocks(5)).flush().shape == (0, 24)
 
 
 def test_streams_of_one_encoder_are_independent(toy):
     mask, mels = Blocks(9), [toy_mel(frames=200, seed=seed) for seed in range(2)]
-    streams, results = [Stream(toy(), mask) for _ in mels], [[], []]
+    streams, results = [toy().stream(mask) for _ in mels], [[], []]
     for start in range(0, 200, 25):
         for stream, mel, result in zip(streams, mels, results, strict=True):
             result.append(stream.push(mel[:, start : start + 25]))
@@ -164,7 +164,7 @@ def test_streams_of_one_encoder_are_independent(toy):
 
 
 def test_memory_does_not_grow(toy):
-    stream, samples = Stream(toy(), Blocks(50)), np.resize(melenc.load_audio(SAMPLE), TOY_FRAMES * 160)
+    stream, samples = toy().stream(Blocks(50)), np.resize(melenc.load_audio(SAMPLE), TOY_FRAMES * 160)
 
     def held_after(windows):
         for _ in range(windows):
@@ -210,7 +210,7 @@ def test_push_audio_is_the_same_whatever_the_cuts(tiny):
 
 
 def test_a_refused_push_changes_nothing(toy):
-    stream, mel = Stream(toy(), Blocks(5)), toy_mel()
+    stream, mel = toy().stream(Blocks(5)), toy_mel()
     first = stream.push(mel[:, :17])
     late_nan = np.hstack([toy_mel(frames=2 * TOY_FRAMES), np.full((10, 1), np.nan)])
     for bad, cause in (late_nan, "NaN"), (mel[:9], "9 bins"), (mel[0], "shape"), (mel.astype(int), "float"):
@@ -224,14 +224,14 @@ def test_a_refused_push_changes_nothing(toy):
         with pytest.raises(MelencError, match="flushed"):
             call()
     with pytest.raises(MelencError, match="Blocks"):
-        Stream(toy(), 50)
+        toy().stream(50)
 
 
 def test_an_interrupted_stream_refuses_to_go_on(toy, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    stream = Stream(toy(), Blocks(5))
+    stream = toy().stream(Blocks(5))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("melenc.engine.cpu.threads.JobTable.run", interrupt)
         stream.push(toy_mel())
@@ -260,7 +260,16 @@ def test_the_stems_reach_comes_from_the_graph(precision):
     assert_same(streamed(encoder, Blocks(4), cut(mel, 0, 60)), by_windows(encoder, mel, Blocks(4)))
 
 
+@pytest.mark.parametrize("precision", ["reference", "accurate"])
+@pytest.mark.parametrize("frames", [90 + 39, 90 + 45])
+def test_blocks_count_output_frames_where_a_model_pools(precision, frames):
+    encoder = built(precision, lambda x, conv: conv(x, 3, 3, (1, 1)), lambda x, conv: average_pool(x, size=2))
+    mel = toy_mel(8, frames)
+    assert len(encoder.stream(Blocks(3)).push(mel[:, :20])) == 3
+    assert_same(streamed(encoder, Blocks(3), cut(mel, 0)), by_windows(encoder, mel, Blocks(3)))
+
+
 def test_a_graph_that_mixes_frames_after_its_stem_is_refused():
     encoder = built("reference", lambda x, conv: conv(x, 3, 3, (1, 1)), lambda x, conv: conv(x, 3, 1, (1, 1)))
     with pytest.raises(MelencError, match="cannot be streamed: conv"):
-        Stream(encoder, Blocks(4))
+        encoder.stream(Blocks(4))

@@ -1,6 +1,6 @@
 """GroupQueryAttention, with the inputs and attributes of ONNX Runtime's com.microsoft domain."""
 
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -173,10 +173,10 @@ def _flag(value: Any, name: str) -> bool:
 
 
 def _factor(value: Any, name: str) -> float:
-    is_number = isinstance(value, Real) and bool(value <= LARGEST_FACTOR) and bool(-value <= LARGEST_FACTOR)
-    if not is_number or 0 < abs(value) < 1 / LARGEST_FACTOR:
+    number = value.item() if isinstance(value, np.number) else value
+    if not isinstance(number, int | float) or not (number == 0 or 1 / LARGEST_FACTOR <= abs(number) <= LARGEST_FACTOR):
         raise MelencError(f"{name} must be 0 or a number within a factor of {LARGEST_FACTOR:.0e} of 1, not {value!r}")
-    return float(value)
+    return float(number)
 
 
 def _window(size: Any, is_causal: bool) -> int:
