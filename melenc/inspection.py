@@ -103,7 +103,7 @@ def _flops(node: Node, frames: int) -> int:
 def _architecture(model: Model) -> dict[str, str]:
     named, (frames, width) = model.graph.named, model.output_shape(model.max_frames)
     attentions = [node for node in model.graph.nodes if node.op is ops.attention]
-    facts = {
+    facts: dict[str, list[object]] = {
         "mels": [model.n_mels],
         "input frames": [f"{'exactly' if model.has_fixed_length else 'up to'} {model.max_frames}"],
         "output frames": [frames],

@@ -1,5 +1,6 @@
 """`load_graph`: any Core ML program made of supported ops."""
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -73,4 +74,6 @@ def load_graph(
     `function` chooses among several; the default is `main`.
     """
     check_options(precision, "cpu", threads)
+    if not isinstance(path, str | os.PathLike):
+        raise MelencError(f"the program must be a path, not {type(path).__name__}")
     return Program(read_bundle(path, function), precision, int(threads or default_threads()))

@@ -8,11 +8,11 @@ import numpy as np
 from ...engine.errors import MelencError
 from ...engine.graph import Node, stored
 from ...engine.reference import constant_value
-from ...engine.tensor_ops import Sizes
+from ...engine.tensor_ops import Sizes, scale
 from .syntax import Statement, Type, Value
 
 REQUIRED: Any = object()
-LONGEST_SETTING = 2**16
+LONGEST_SETTING = 4096
 
 
 class Tensor(NamedTuple):
@@ -40,14 +40,20 @@ class Arguments:
             raise MelencError(f"{key} must be a tensor")
         return tensor
 
+    def _operand(self, key: str, value: Value) -> Node:
+        """Arithmetic is done in floats, so narrow integers cannot wrap."""
+        node, element = self._tensor(key, value)
+        if 0 in node.shape:
+            raise MelencError(f"{key} is empty")
+        return scale(node, factor=1.0) if node.is_constant and not element.startswith("fp") else node
+
     def tensor(self, key: str) -> Node:
-        return self._tensor(key, self._take(key)).node
+        return self._operand(key, self._take(key))
 
     def tensors(self, key: str) -> list[Node]:
         values = self._take(key)
-        return [
-            self._tensor(key, value).node for value in (values if isinstance(values, list) and values else [values])
-        ]
+        parts = values if isinstance(values, list) and values else [values]
+        return [self._operand(key, part) for part in parts]
 
     def constant(self, key: str, elements: Collection[str] = ()) -> Node:
         node, element = self._tensor(key, self._take(key))

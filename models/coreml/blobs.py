@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from ...engine.errors import MelencError
+from ..repository import LFS_POINTER
 from .compression import unpack
 from .syntax import ELEMENTS, Blob
 
@@ -18,7 +19,6 @@ ALIGNMENT, VERSION, SENTINEL = 64, 2, 0xDEADBEEF
 HEADER = struct.Struct("<II")  # blobs, version
 RECORD = struct.Struct("<IIQQ")  # sentinel, element code, bytes, payload offset; older writers leave garbage after
 BUNDLE_PREFIX = "@model_path/"
-LFS_POINTER = b"version https://git-lfs"
 
 
 class BlobFile:
@@ -65,7 +65,7 @@ class BlobFile:
         return partial(self._read, blob, start)
 
     def _read(self, blob: Blob, start: int) -> np.ndarray:
-        dtype, bits, _ = ELEMENTS[blob.type.element]
+        dtype, bits = ELEMENTS[blob.type.element].dtype, ELEMENTS[blob.type.element].bits
         data = np.frombuffer(self._map(start, blob.bytes) if blob.bytes else b"", np.uint8)
         if bits >= 8:
             return data.view(dtype).reshape(blob.type.shape)

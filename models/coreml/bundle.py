@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ...engine.errors import MelencError
 from ...engine.graph import Graph, Node
-from .blobs import LFS_POINTER, Blobs
+from ..repository import LFS_POINTER
+from .blobs import Blobs
 from .lowering import check_interface, lower
 from .parser import parse
 from .syntax import Function
@@ -21,11 +22,15 @@ LARGEST_TEXT = 2**28
 Source = str | os.PathLike[str]
 
 
+def _path(source: Source) -> Path:
+    return Path(os.path.expanduser(source))  # noqa: PTH111  Path's own raises for an unknown user
+
+
 def is_coreml(source: object) -> bool:
     """Whether this names a Core ML model, its `model.mil`, or a folder of WhisperKit's that holds an encoder."""
     if not isinstance(source, str | os.PathLike):
         return False
-    path = Path(source).expanduser()
+    path = _path(source)
     holds_one = any(os.path.exists(path / name) for name in (TEXT, WHISPERKIT_ENCODER))  # noqa: PTH110  never raises
     return holds_one or path.suffix.lower() in (".mlmodelc", ".mil", *UNCOMPILED)
 
@@ -64,7 +69,7 @@ class Bundle:
 
 def read_bundle(source: Source, function: str | None = None, *, needs_weights: bool = True) -> Bundle:
     """One function of a program: by default `main`, or the only one."""
-    path = Path(source).expanduser()
+    path = _path(source)
     with _naming(path):
         path = _text_file(path)
     with _naming(path):

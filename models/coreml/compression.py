@@ -56,7 +56,7 @@ def packed_lookup(indices: np.ndarray, table: np.ndarray, shape: Sizes) -> np.nd
 
 def _require_blocks(data: Shape, blocks: Shape) -> None:
     pairs = zip(concrete(data), concrete(blocks), strict=False)
-    fits = len(data) == len(blocks) and all(count > 0 and size % count == 0 for size, count in pairs)
+    fits = len(data) == len(blocks) and all(0 < count <= size and size % count == 0 for size, count in pairs)
     require(fits, "a tensor cannot be cut into this many blocks", data, blocks)
 
 
@@ -66,6 +66,7 @@ def _in_blocks(data: np.ndarray, blocks: Sizes) -> np.ndarray:
 
 
 def _lookup_shape(indices: Shape, tables: Shape, axis: int) -> Shape:
+    require(bool(indices) and 0 not in indices + tables, "the indices or the tables are empty", indices, tables)
     _require_blocks(indices, tables[:-2])
     return tuple(size * concrete(tables)[-1] if index == axis else size for index, size in enumerate(concrete(indices)))
 

@@ -1,5 +1,7 @@
 """A Core ML program as an encoder, with the shapes and taps of a checkpoint's."""
 
+from collections.abc import Mapping
+
 from ...engine import ops
 from ...engine.errors import MelencError
 from ...engine.graph import Graph, Node, placeholder
@@ -22,11 +24,11 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
 
 
 def _channel_axis(output: Node, form: object, frames: int) -> int:
-    if isinstance(form, View) and (order := form.matrix_order()):
-        return order[1]
-    # No sequence was recognised. Frames are a fraction of the input's, and if both axes are, rank 4 has them last.
+    """Of two long axes, time is the one that divides the input's frames. If that leaves it open, the layout tells."""
     shape = concrete(output.shape)
     time, channels = _long_axes(shape)[:: -1 if len(shape) == 4 else 1]
+    if isinstance(form, View) and (order := form.matrix_order()):
+        time, channels = order[:2]
     return time if frames % shape[time] and not frames % shape[channels] else channels
 
 
@@ -35,6 +37,15 @@ def _as_sequence(node: Node, channels: int) -> Node:
     shape = concrete(node.shape)
     first, second = _long_axes(shape)
     return transposed(reshaped(node, shape[first], shape[second]), (1, 0) if channels == first else (0, 1))
+
+
+def _literal_taps(lifting: Lifting, taps: Mapping[str, Node]) -> dict[str, Node]:
+    """The same values in the file's own graph, which holds them in other layouts."""
+    tapped, sources = set(taps.values()), {}
+    for node, form in lifting.forms.items():
+        if isinstance(form, View) and form.base in tapped and (order := form.matrix_order()):
+            sources[form.base] = node, order[1]
+    return {name: _as_sequence(*sources[node]) for name, node in taps.items() if node in sources}
 
 
 def as_encoder(bundle: Bundle) -> Model:
@@ -52,15 +63,11 @@ def as_encoder(bundle: Bundle) -> Model:
     lifting = Lifting(literal if len(literal.outputs) == 1 else Graph({"output": result}))
     channels = _channel_axis(result, lifting.forms[result], frames)
     output = lifting.rows(result, channels)
+    if concrete(output.shape)[0] > frames:
+        raise NotAnEncoder(bundle, "its output has more frames than its input")
     graph = Graph({"output": output}, find_taps(output))
 
-    # Each tap is also some variable of the file, in another layout.
-    taps, sources = {"output": _as_sequence(result, channels)}, {}
-    tapped = set(graph.named.values())
-    for node, form in lifting.forms.items():
-        if isinstance(form, View) and form.base in tapped and (order := form.matrix_order()):
-            sources[form.base] = node, order[1]
-    taps = {name: _as_sequence(*sources[node]) for name, node in graph.named.items() if node in sources} | taps
+    taps = _literal_taps(lifting, graph.named) | {"output": _as_sequence(result, channels)}
     literal = Graph({"output": taps["output"]}, {**literal.named, **taps})
     return Model(with_symbolic_time(graph) or graph, frames, literal)
 

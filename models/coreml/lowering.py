@@ -13,12 +13,15 @@ from .mil_ops import MIL_OPS
 from .parser import MOST_ELEMENTS
 from .syntax import ELEMENTS, Blob, Function, Inline, Statement, Type, Value, Variable
 
+LONGEST_MESSAGE = 1000
 MOST_WEIGHTS, MOST_ALIVE = 2**32, 2**30  # elements: of all constants, and of the values that a run holds at once
 
 
 def check_interface(function: Function) -> None:
     for name, declared in function.inputs.items():
         _check_type(name, declared)
+        if 0 in declared.shape:
+            raise MelencError(f"{name} is empty")
     if "FlexibleShapeInformation" in function.attributes:
         raise MelencError(f"{', '.join(function.inputs)} has a flexible shape, which is not supported")
     if not function.outputs:
@@ -104,7 +107,10 @@ class _Lowering:
         for (name, declared), node in zip(results, nodes, strict=True):
             if node.shape != declared.shape:
                 raise MelencError(f"{name} is declared with shape {declared.shape}, but has {node.shape[:10]}")
-            self.define(name, Tensor(node, declared.element))
+            if 0 in node.shape and not node.is_constant:
+                raise MelencError(f"{name} is empty")
+            is_exact = declared.is_float or op.startswith("const")
+            self.define(name, Tensor(node if is_exact else tensor_ops.truncate(node), declared.element))
         self._check_sizes(nodes)
 
     def _check_sizes(self, results: list[Node]) -> None:
@@ -131,7 +137,7 @@ def lower(function: Function, blobs: Blobs, inputs: Mapping[str, Node] | None = 
         try:
             lowering.run(statement)
         except (MelencError, OSError) as error:
-            raise MelencError(f"line {statement.line}, {statement.op}: {error}") from None
+            raise MelencError(f"line {statement.line}, {statement.op}: {error}"[:LONGEST_MESSAGE]) from None
     named = {name: value.node for name, value in lowering.variables.items() if isinstance(value, Tensor)}
     if missing := [name for name in function.outputs if name not in named]:
         raise MelencError(f"the output {missing[0]} is not a tensor of the function")

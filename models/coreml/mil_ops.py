@@ -17,7 +17,7 @@ from ...engine.tensor_ops import Padding, Sizes, reshaped
 from ...engine.views import last_two_swapped, transposed
 from .arguments import Arguments, Lower
 from .constant_ops import CONSTANT_OPS
-from .syntax import ELEMENTS, Type
+from .syntax import ELEMENTS
 
 GELUS = {"EXACT": ops.gelu, "TANH_APPROXIMATION": t.gelu_tanh, "SIGMOID_APPROXIMATION": t.gelu_sigmoid}
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
@@ -55,9 +55,11 @@ def _pairs(numbers: Sizes) -> Padding:
 
 
 def cast(a: Arguments) -> Node:
-    """Floats keep the engine's precision, whatever type they are declared to have."""
+    """Floats keep the engine's precision, whatever their declared type. Lowering truncates every integer result."""
     x, element = a.tensor("x"), a.text("dtype", choices=ELEMENTS)
-    return x if Type(element).is_float else t.is_nonzero(x) if element == "bool" else t.truncate(x)
+    if a.results[0].element != element:
+        raise MelencError(f"the result is declared as {a.results[0].element}, not {element}")
+    return t.is_nonzero(x) if element == "bool" else x
 
 
 def conv(a: Arguments) -> Node:

@@ -6,41 +6,43 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
+
+from ..tensors import numpy_dtype
 
 
 class Element(NamedTuple):
     """An element type: what holds it unpacked, its width in a file, and its code in a blob's record."""
 
-    dtype: np.dtype
+    unpacked: str
     bits: int
     code: int | None = None
 
+    @property
+    def dtype(self) -> np.dtype:
+        return numpy_dtype(self.unpacked)
+
 
 ELEMENTS = {
-    name: Element(np.dtype(dtype), bits, code)
-    for name, dtype, bits, code in [
-        ("fp16", "<f2", 16, 1),
-        ("fp32", "<f4", 32, 2),
-        ("uint8", "u1", 8, 3),
-        ("int8", "i1", 8, 4),
-        ("bf16", ml_dtypes.bfloat16, 16, 5),
-        ("int16", "<i2", 16, 6),
-        ("uint16", "<u2", 16, 7),
-        ("int4", "i1", 4, 8),
-        ("uint1", "u1", 1, 9),
-        ("uint2", "u1", 2, 10),
-        ("uint4", "u1", 4, 11),
-        ("uint3", "u1", 3, 12),
-        ("uint6", "u1", 6, 13),
-        ("int32", "<i4", 32, 14),
-        ("uint32", "<u4", 32, 15),
-        ("fp64", "<f8", 64, None),
-        ("int64", "<i8", 64, None),
-        ("uint64", "<u8", 64, None),
-        ("bool", "?", 8, None),
-    ]
+    "fp16": Element("<f2", 16, 1),
+    "fp32": Element("<f4", 32, 2),
+    "uint8": Element("u1", 8, 3),
+    "int8": Element("i1", 8, 4),
+    "bf16": Element("bfloat16", 16, 5),
+    "int16": Element("<i2", 16, 6),
+    "uint16": Element("<u2", 16, 7),
+    "int4": Element("i1", 4, 8),
+    "uint1": Element("u1", 1, 9),
+    "uint2": Element("u1", 2, 10),
+    "uint4": Element("u1", 4, 11),
+    "uint3": Element("u1", 3, 12),
+    "uint6": Element("u1", 6, 13),
+    "int32": Element("<i4", 32, 14),
+    "uint32": Element("<u4", 32, 15),
+    "fp64": Element("<f8", 64),
+    "int64": Element("<i8", 64),
+    "uint64": Element("<u8", 64),
+    "bool": Element("?", 8),
 }
 
 
