@@ -26,7 +26,7 @@ def race(bundle: str, checkpoint: str, precision: str, threads: int, rounds: int
     start = time.perf_counter()
     mel = melenc.log_mel(SAMPLE, melenc.load(bundle, precision=precision, threads=threads).n_mels)
     load = time.perf_counter() - start
-    torch = Worker("torch-fp32", checkpoint, threads, mel)
+    torch = Worker("torch-float32", checkpoint, threads, mel)
     print_table("Loading", [{"load, s": load, "one PyTorch float32 encode, s": torch.encode(mel)[0]}])
     torch.close()
 

@@ -58,13 +58,16 @@ def test_a_bare_graph_is_all_kernels(name):
 
 
 def log_mel_with_fp16_constants(samples):
-    """Whisper's formula as fp16 can spell it, where the floor of 1e-10 becomes an added 2^-24."""
-    filters = pytest.importorskip("transformers").WhisperFeatureExtractor(feature_size=128).mel_filters
-    basis = np.fft.rfft(np.diag(np.hanning(401)[:-1]))
+    """Whisper's formula on the publisher's tables. In fp16 its floor of 1e-10 becomes an added 2^-24."""
+    weights = shared("coreml/MelSpectrogram.mlmodelc/weights/weight.bin")
+    *basis, filters = (
+        np.float64(np.fromfile(weights, np.float16, rows * columns, offset=record + 64)).reshape(rows, columns).T
+        for record, rows, columns in [(64, 201, 400), (160960, 201, 400), (321856, 128, 201)]
+    )
     padded = np.pad(np.pad(np.float64(samples), (0, 480_000 - len(samples))), 200, "reflect")
     frames = np.lib.stride_tricks.sliding_window_view(padded, 400)[::160][:-1]
-    power = sum((frames @ np.float64(np.float16(part))) ** 2 for part in (basis.real, basis.imag))
-    decades = np.log(power @ np.float64(np.float16(filters)) + 2**-24).T * np.float16(1 / np.log(10))
+    power = sum((frames @ part) ** 2 for part in basis)
+    decades = np.log(power @ filters + 2**-24).T * np.float16(1 / np.log(10))
     return (np.maximum(decades, decades.max() - 8) + 4) / 4
 
 
@@ -75,4 +78,4 @@ def test_the_mel_program_agrees_with_log_mel(clip, precision):
     program = melenc.load_graph(shared("coreml/MelSpectrogram.mlmodelc"), precision=precision)
     found = program.run({"audio": np.pad(samples, (0, 480_000 - len(samples)))})["melspectrogram_features"][0, :, 0]
     assert error(found, melenc.log_mel(samples, 128)) < 1e-2
-    assert error(found, log_mel_with_fp16_constants(samples)) < 1e-4
+    assert error(found, log_mel_with_fp16_constants(samples)) < (1e-5 if precision == "accurate" else 1e-12)
