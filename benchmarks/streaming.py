@@ -1,8 +1,10 @@
-"""A stream's cost per block, its drift from Whisper's ordinary features, and its memory over many hours."""
+"""A stream's cost per block, that of masks, its drift from the ordinary features, and its memory over many hours."""
 
 import argparse
 import os
-import time
+import timeit
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +19,17 @@ SAMPLE = Path(__file__).parents[1] / "samples/speech.flac"
 RATE = 16_000
 
 
+def timed(calls: Sequence[Callable[[], object]], rounds: int) -> np.ndarray:
+    """(rounds, calls) of ms, after a round that only warms up."""
+    return 1e3 * np.array([[timeit.timeit(call, number=1) for call in calls] for _ in range(rounds + 1)])[1:]
+
+
 def cost(encoder: melenc.Encoder, samples: np.ndarray, rounds: int) -> dict[str, Any]:
-    """Each round streams a window in 1 s pushes and then encodes it whole. The first round only warms up."""
+    """Each round streams a window in 1 s pushes and then encodes it whole."""
     mel, stream = melenc.log_mel(np.resize(samples, 30 * RATE), encoder.n_mels), encoder.stream(Blocks(50))
     pieces = np.split(mel, range(101, 3000, 100), axis=1)  # each completes one block
-    seconds = np.empty((rounds + 1, len(pieces) + 1))
-    for row in seconds:
-        for index, piece in enumerate([*pieces, mel]):
-            start = time.perf_counter()
-            (encoder.encode if piece is mel else stream.push)(piece)
-            row[index] = time.perf_counter() - start
-    blocks, window = 1e3 * seconds[1:, :-1], 1e3 * seconds[1:, -1:]
+    times = timed([*(partial(stream.push, piece) for piece in pieces), partial(encoder.encode, mel)], rounds)
+    blocks, window = times[:, :-1], times[:, -1:]
     shares = np.median(blocks / window, axis=0)
     return {
         "precision": encoder.precision,
@@ -37,6 +39,15 @@ def cost(encoder: melenc.Encoder, samples: np.ndarray, rounds: int) -> dict[str,
         "window / mean": float(1 / shares.mean()),
         "window / slowest": float(1 / shares.max()),
     }
+
+
+def masks(encoder: melenc.Encoder, samples: np.ndarray, rounds: int) -> dict[str, Any]:
+    """The median ms of `encode` on a window, under each option in turn."""
+    mel = melenc.log_mel(np.resize(samples, 30 * RATE), encoder.n_mels)
+    options: dict[str, dict[str, Any]] = {"no mask": {}, "lengths=1500": {"lengths": 1500}}
+    options |= {str(mask): {"mask": mask} for mask in (Blocks(1500), Blocks(50), Blocks(50, 0))}
+    calls = [partial(encoder.encode, mel, **option) for option in options.values()]
+    return {"precision": encoder.precision} | dict(zip(options, np.median(timed(calls, rounds), axis=0), strict=True))
 
 
 def drift(encoder: melenc.Encoder, samples: np.ndarray) -> list[dict[str, Any]]:
@@ -63,7 +74,7 @@ def memory(encoder: melenc.Encoder, samples: np.ndarray, hours: int) -> list[dic
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["cost", "drift", "memory"])
+    parser.add_argument("measure", choices=["cost", "masks", "drift", "memory"])
     parser.add_argument("models", nargs="*", default=["openai/whisper-tiny"], help="hub names or folders")
     parser.add_argument("--audio", type=Path, nargs="+", default=[SAMPLE], help="speech, repeated to fill 30 s")
     parser.add_argument("--rounds", type=int, default=3)
@@ -72,8 +83,9 @@ def main() -> None:
 
     samples = np.concatenate([melenc.load_audio(path) for path in args.audio])
     for model in args.models:
-        if args.measure == "cost":
-            rows = [cost(melenc.load(model, precision=name), samples, args.rounds) for name in ("accurate", "fast")]
+        if args.measure in ("cost", "masks"):
+            measure = cost if args.measure == "cost" else masks
+            rows = [measure(melenc.load(model, precision=name), samples, args.rounds) for name in ("accurate", "fast")]
         elif args.measure == "drift":
             rows = drift(melenc.load(model), samples)
         else:

@@ -5,28 +5,30 @@ The allocator hands such memory back to the system, and faulting it in anew take
 
 import math
 import weakref
-from collections import deque
 
 import numpy as np
 
-FEWEST_BYTES, MOST_BYTES_KEPT = 1 << 16, 128 << 20  # of one block
-BLOCKS_KEPT = 4
+FEWEST_BYTES = 1 << 16
+MOST_BYTES_KEPT, MOST_BLOCKS_KEPT = 128 << 20, 16
 ALIGNMENT = 64
 
-# No lock, so a fork can find none held: a block belongs to whoever popped it.
-_idle: deque[np.ndarray] = deque(maxlen=BLOCKS_KEPT)
+# By id, oldest first. There is no lock, so a fork can find none held: a block belongs to whoever pops it.
+_idle: dict[int, np.ndarray] = {}
 
 
-def _block(size: int) -> np.ndarray:
-    for _ in range(BLOCKS_KEPT):
-        try:
-            block = _idle.popleft()
-        except IndexError:
-            break
-        if size <= len(block) <= size + size // 4:
+def _take(size: int) -> np.ndarray:
+    for key, block in reversed(_idle.copy().items()):
+        if size <= len(block) <= size + size // 4 and _idle.pop(key, None) is not None:
             return block
-        _idle.append(block)
     return np.empty(size + size // 16, np.uint8)  # a cache that grows by a token fits again
+
+
+def _keep(block: np.ndarray) -> None:
+    _idle[id(block)], kept = block, 0
+    for count, (key, older) in enumerate(reversed(_idle.copy().items())):
+        kept += len(older)
+        if kept > MOST_BYTES_KEPT or count >= MOST_BLOCKS_KEPT:
+            _idle.pop(key, None)
 
 
 def recycled(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -34,9 +36,8 @@ def recycled(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     if size < FEWEST_BYTES or dtype.hasobject:
         return np.empty(shape, dtype)
-    block = _block(size + ALIGNMENT)
+    block = _take(size + ALIGNMENT)
     # Views of an array over a memoryview refer to that array, not to the block, so it outlives them all.
     lease = np.frombuffer(block.data, np.uint8, size, -block.ctypes.data % ALIGNMENT)
-    if size <= MOST_BYTES_KEPT:
-        weakref.finalize(lease, _idle.append, block)
+    weakref.finalize(lease, _keep, block)
     return lease.view(dtype).reshape(shape)

@@ -9,13 +9,15 @@ import numpy as np
 from ...kernels import attention
 from ...kernels.convert import Convert, Tensor, Turns
 from ...kernels.decode import Decode
+from ...kernels.isa import Format
 from ...kernels.native import Job
 from ...kernels.scatter import scatter_job
 from ..caching import ReferenceOperators, Rotary, Row, Scoring
 from .binding import in_arena
 from .memory import Arena
-from .policy import FLOAT32
 from .threads import JobTable, Team
+
+KEYS_PER_BLOCK = 256
 
 
 def _tensor(x: np.ndarray) -> Tensor:
@@ -78,7 +80,7 @@ class _RowJobs:
         seen = row.queries, row.keys[:, skipped:], row.values[:, skipped:]
         queries, keys, values = (x if x.itemsize == 4 else self._converted(x) for x in seen)
         out = row.out if row.out.itemsize == 4 else self._take(*row.out.shape)
-        layout = attention.Packed(None, len(keys), keys.shape[1], size, FLOAT32.block, FLOAT32.format, FLOAT32.format)
+        layout = attention.Packed(None, len(keys), keys.shape[1], size, KEYS_PER_BLOCK, Format.FLOAT32, Format.FLOAT32)
         packed = layout._replace(words=self._take(attention.packed_words(layout)))
         no_centre, (scale, softcap, smooth) = np.zeros(len(keys) * size, np.float32), self._scoring
         ranges = row.first_keys - skipped, row.last_keys - skipped
@@ -115,7 +117,12 @@ class KernelOperators:
         if out.dtype.hasobject or not out.flags.c_contiguous:  # references must be counted, and strides followed
             ReferenceOperators().scatter(out, past, update, indices, axis)
         else:
-            JobTable(scatter_jobs(out, past, update, indices, axis)).run(self._team)
+            self._run(scatter_jobs(out, past, update, indices, axis))
 
     def attend(self, rows: Sequence[Row], scoring: Scoring, rotary: Rotary | None) -> None:
-        JobTable(in_arena(partial(attention_jobs, rows, scoring, rotary))).run(self._team)
+        self._run(in_arena(partial(attention_jobs, rows, scoring, rotary)))
+
+    def _run(self, jobs: list[Job]) -> None:
+        table = JobTable(jobs)
+        table.run(self._team)
+        table.jobs = ()  # helpers hold the table a little longer, and must not keep its arrays from being recycled
