@@ -9,8 +9,8 @@ from .encoder import Encoder
 from .engine.errors import MelencError
 from .mel import HOP, window_mel
 
-# The largest difference that rounding explains, if the model computes in float32 and if it does not.
-EXACT, ROUNDED = 0.1, 0.25
+# The largest difference that rounding explains. It is at least twice what was measured from tiny to large-v3-turbo.
+EXACT, ROUNDED, INTEGER = 0.01, 0.1, 0.27
 
 
 def probe(n_mels: int, frames: int) -> np.ndarray:
@@ -31,9 +31,9 @@ def difference(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 def check_agreement(
-    encoder: Encoder, own: Callable[[np.ndarray], np.ndarray], window: tuple[int, int], *, is_rounded: bool
+    encoder: Encoder, own: Callable[[np.ndarray], np.ndarray], window: tuple[int, int], allowance: float
 ) -> None:
-    """`own` is the model's encoder, for a batch of mels whose shape is `window`."""
+    """`own` is the model's encoder, for a batch of mels whose shape is `window`; `allowance` is for its rounding."""
     if (shape := (encoder.n_mels, encoder.max_frames)) != window:
         raise MelencError(f"the encoder is not this model's: it takes mels of shape {shape}, and the model {window}")
     mel = probe(*window)[None]
@@ -42,5 +42,5 @@ def check_agreement(
         raise MelencError(
             f"the encoder is not this model's: it gives {ours.shape[1:]}, and the model {theirs.shape[1:]}"
         )
-    if not (apart := difference(ours, theirs)) <= (ROUNDED if is_rounded else EXACT):
+    if not (apart := difference(ours, theirs)) <= max(allowance, ROUNDED if encoder.precision == "fast" else EXACT):
         raise MelencError(f"the encoder is not this model's: on a test window their features differ by {apart:.0%}")

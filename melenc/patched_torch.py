@@ -3,7 +3,7 @@
 The module stays where it is, because generation reads its `conv1`, and saving the model needs its weights.
 """
 
-import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from . import tracing
-from .agreement import check_agreement
+from .agreement import EXACT, INTEGER, ROUNDED, check_agreement
 from .encoder import Encoder
 from .engine.errors import MelencError
 from .loading import load
@@ -23,7 +23,6 @@ ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scal
 
 # For word timestamps, `generate` asks the whole model for attentions and uses only the decoder's.
 _attentions_are_unused = ContextVar("attentions_are_unused", default=False)
-_preparing = threading.Lock()
 
 
 def patch_transformers(model: Any, encoder: Encoder | None) -> None:
@@ -35,13 +34,13 @@ def patch_transformers(model: Any, encoder: Encoder | None) -> None:
     module.forward = forward
     for owner in torch_module(model).modules():
         if hasattr(type(owner), "detect_language"):
-            owner.generate = partial(_generate, owner)
+            owner.generate = partial(_generate, owner.generate)
 
 
-def _generate(model: Any, *args: Any, **options: Any) -> Any:
+def _generate(generate: Callable[..., Any], *args: Any, **options: Any) -> Any:
     token = _attentions_are_unused.set(not options.get("output_attentions"))
     try:
-        return type(model).generate(model, *args, **options)
+        return generate(*args, **options)
     finally:
         _attentions_are_unused.reset(token)
 
@@ -61,7 +60,7 @@ class _NoGradient(torch.autograd.Function):
 class Forward:
     def __init__(self, module: Any, given: Encoder | None) -> None:
         self._module, self._given = module, given
-        self._encoder, self._state = given, list[Any]()
+        self._ready: tuple[list[Any], Encoder] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model prepares its own encoder when it first runs."""
@@ -69,16 +68,12 @@ class Forward:
 
     def current_encoder(self) -> Encoder:
         """The encoder for the module as it is now: new weights or adapters are loaded, or checked, again."""
-        with _preparing:
-            state = _state_of(self._module)
-            if self._encoder is None or state != self._state:
-                if self._given is None:
-                    self._encoder = load(self._module, threads=torch.get_num_threads())
-                else:
-                    self._check(self._given)
-                self._state = state
-            assert self._encoder is not None
-            return self._encoder
+        state = _state_of(self._module)
+        if self._ready is None or self._ready[0] != state:
+            if self._given is not None:
+                self._check(self._given)
+            self._ready = state, self._given or load(self._module, threads=torch.get_num_threads())
+        return self._ready[1]
 
     def _check(self, encoder: Encoder) -> None:
         module, like = self._module, self._module.layer_norm.weight
@@ -94,9 +89,10 @@ class Forward:
             return np.asarray(features.float().cpu().numpy())
 
         window = module.config.num_mel_bins, 2 * module.config.max_source_positions
-        is_plain = all(parameter.dtype == torch.float32 for parameter in module.parameters())
-        is_quantised = any("quantized" in type(part).__module__ for part in module.modules())
-        check_agreement(encoder, own, window, is_rounded=is_quantised or not is_plain)
+        size = min(parameter.element_size() for parameter in module.parameters())
+        is_integer = size == 1 or any("quantized" in type(part).__module__ for part in module.modules())
+        is_rounded = size == 2 or torch.is_autocast_enabled(like.device.type)
+        check_agreement(encoder, own, window, INTEGER if is_integer else ROUNDED if is_rounded else EXACT)
 
     def __call__(self, input_features: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
         """Like transformers' own, it ignores `attention_mask`."""
@@ -121,7 +117,7 @@ class Forward:
         taps = _hidden_taps(encoder, option("output_hidden_states"), option("tie_last_hidden_states") is not False)
         mels = input_features.detach().float().cpu().numpy()
         if taps:
-            traces = [tracing.trace(encoder, mel, ["output", *filter(None, taps)]) for mel in mels]
+            traces = [encoder.trace(mel, ["output", *filter(None, taps)]) for mel in mels]
             arrays = {name: np.stack([trace[name] for trace in traces]) for name in traces[0]}
         else:
             arrays = {"output": encoder.encode(mels)}
@@ -136,11 +132,11 @@ class Forward:
 
 def _hidden_taps(encoder: Encoder, wanted: Any, ends_normalised: bool) -> list[str | None]:
     """`wanted` is a flag, an index or a list of indices; what it does not select is None."""
-    if wanted is None or isinstance(wanted, bool):
-        wanted = range(len(tracing.hidden_states(encoder.model)) if wanted else 0)
     names = tracing.hidden_states(encoder.model) if ends_normalised else tracing.main_taps(encoder.model)[:-1]
+    if wanted is None or isinstance(wanted, bool):
+        return list(names) if wanted else []
     chosen = {wanted} if isinstance(wanted, int) else set(wanted)
-    return [name if {i, i - len(names)} & chosen else None for i, name in enumerate(names)] if chosen else []
+    return [name if {i, i - len(names)} & chosen else None for i, name in enumerate(names)]
 
 
 def _state_of(module: Any) -> list[Any]:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .agreement import check_agreement
+from .agreement import INTEGER, ROUNDED, check_agreement
 from .encoder import Encoder
 from .engine.errors import MelencError
 from .mel import WINDOW_FRAMES
@@ -47,7 +47,8 @@ def _patch_faster_whisper(model: Any, encoder: Encoder | None) -> None:
         return np.array(features.to(DataType.float32))
 
     window = model.model.n_mels, WINDOW_FRAMES
-    check_agreement(encoder, own, window, is_rounded=model.model.compute_type != "float32")
+    # Even in float32, the weights may have come from an int8 file.
+    check_agreement(encoder, own, window, INTEGER if "int" in model.model.compute_type else ROUNDED)
     model.encode = partial(_encode_for_ctranslate, encoder)
 
 

@@ -19,7 +19,7 @@ KNOWN_SETTINGS = frozenset(
 )
 # The other initialisations (PiSSA, OLoRA, LoftQ...) also change the base weights, and the adapter does not hold that.
 PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal", "nora")
-MOST_PATTERNS, MOST_REPEATS = 2000, 4
+MOST_PATTERNS, MOST_REPEATS = 2000, 3
 
 _ENCODER_TENSOR = r"(?:conv[12]|embed_positions|layer_norm|layers\.\d+)\..*"
 _IN_ENCODER = re.compile(r"(?:.*?\.)?(?:encoder|audio_tower)\.(.*)")
@@ -55,8 +55,10 @@ def merged(base: Tensors, adapter: Tensors, config: Mapping[str, Any]) -> dict[s
         else:  # a trained bias, or one of `modules_to_save`
             name = name.replace(".base_layer.", ".").replace(".modules_to_save.", ".")
             result[name] = tensor.require_shape(*_target(base, name, key).shape)
+    alphas = _alphas(config)
     for (layer, path), parts in layers.items():
-        result |= _merged_layer(result, layer, parts, _alpha(config, path), config)
+        alpha = next(alpha for pattern, alpha in alphas.items() if pattern.match(path))
+        result |= _merged_layer(result, layer, parts, alpha, config)
     return result
 
 
@@ -76,23 +78,26 @@ def _target(tensors: Tensors, name: str, source: str) -> Tensor:
     return tensors[name].floating()
 
 
-def _alpha(config: Mapping[str, Any], path: str) -> float:
-    """The first of `alpha_pattern`'s regular expressions that ends the module's path decides."""
+def _alphas(config: Mapping[str, Any]) -> dict[re.Pattern[str], float]:
+    """The first of these patterns to match a module's path gives its alpha. The last matches all."""
     patterns = config.get("alpha_pattern") or {}
     if not isinstance(patterns, dict) or len(patterns) > MOST_PATTERNS:
         raise MelencError(f"the adapter's alpha_pattern must be a JSON object of at most {MOST_PATTERNS} entries")
-    alpha = next((patterns[pattern] for pattern in patterns if _ends(pattern, path)), config.get("lora_alpha", 8))
-    if type(alpha) not in (int, float) or not abs(alpha) < 1e30:
-        raise MelencError(f"the adapter's lora_alpha must be a number, not {alpha!r:.80}")
-    return float(alpha)
+    alphas: dict[re.Pattern[str], float] = {}
+    for pattern, alpha in (*patterns.items(), (".*", config.get("lora_alpha", 8))):
+        if type(alpha) not in (int, float) or not abs(alpha) < 1e30:
+            raise MelencError(f"the adapter's lora_alpha must be a number, not {alpha!r:.80}")
+        alphas.setdefault(_compiled(pattern), alpha)
+    return alphas
 
 
-def _ends(pattern: str, path: str) -> bool:
+def _compiled(pattern: str) -> re.Pattern[str]:
     # Nested or many repeats could backtrack for ever.
-    if len(pattern) > LONGEST_NAME or sum(map(pattern.count, "*+?{(")) > MOST_REPEATS or re.search(r"\)[*+{]", pattern):
+    repeats = sum(map(pattern.count, "*+?{("))
+    if len(pattern) > LONGEST_NAME or repeats > MOST_REPEATS or re.search(r"\)[*+{]", pattern):
         raise MelencError(f"the adapter's alpha_pattern {pattern!r:.80} is too intricate a regular expression")
     try:
-        return bool(re.match(rf"(.*\.)?({pattern})$", path))
+        return re.compile(rf"(?:.*\.)?(?:{pattern})$")
     except (re.error, OverflowError) as error:
         raise MelencError(f"the adapter's alpha_pattern {pattern!r} is no regular expression: {error}") from error
 

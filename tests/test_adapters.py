@@ -106,6 +106,11 @@ def test_a_patched_model_follows_its_adapter(base, mel, plain):
     assert error(features_of(model.get_encoder(), mel), expected) <= 1e-3
 
 
+def test_patching_an_adapted_model_with_its_bases_encoder(base):
+    with pytest.raises(MelencError, match="not this model's"):
+        melenc.patch(trained(base, peft.LoraConfig(**LORAS["usual"])), melenc.load(base))
+
+
 def test_other_kinds_are_refused_on_disk_and_merged_by_peft_in_memory(tmp_path, base, mel):
     model = trained(base, peft.IA3Config(target_modules=["v_proj", "fc2"], feedforward_modules=["fc2"]))
     model.save_pretrained(tmp_path)
