@@ -121,11 +121,13 @@ MOST_LOW_PARTS = 1 / 3  # at six bytes each, more than this share would outweigh
 
 def with_low_parts(high: Weights, exact: Weights) -> Weights:
     """HALF weights with the low parts that SINGLE weights show them to miss, or those, whichever is smaller."""
-    missing = exact.words - high.halves.view(np.float16)
-    if np.count_nonzero(missing) > MOST_LOW_PARTS * missing.size:
+    # NumPy widens fp16 slowly, so look only where narrowing loses bits: in the last 13, a subnormal, or the range.
+    exponents = high.halves & 0x7C00
+    cut = exact.words.view(np.uint32).astype(np.uint16) << 3 != 0
+    if np.count_nonzero(cut) > MOST_LOW_PARTS * cut.size:
         return exact
-    places = np.flatnonzero(missing)
-    starts = np.searchsorted(places, np.arange(0, missing.size + 1, GRAIN_WORDS)).astype(np.int32)
-    return high._replace(
-        low_starts=starts, low_places=(places % GRAIN_WORDS).astype(np.uint16), low_values=missing[places]
-    )
+    places = np.flatnonzero(cut | (exponents == 0) | (exponents == 0x7800))
+    missing = exact.words[places] - high.halves[places].view(np.float16)
+    places, missing = places[missing != 0], missing[missing != 0]
+    starts = np.searchsorted(places, np.arange(0, cut.size + 1, GRAIN_WORDS)).astype(np.int32)
+    return high._replace(low_starts=starts, low_places=(places % GRAIN_WORDS).astype(np.uint16), low_values=missing)

@@ -137,6 +137,6 @@ def test_weights_beyond_fp16_are_kept_exactly(share, storage):
     rng = np.random.default_rng(0)
     matrix = np.float32(normal(rng, 100, 200))
     matrix = np.where(rng.random(matrix.shape) < share, matrix, np.float16(matrix))
-    matrix[3, 4], matrix[5, 6] = 1e6, 1e-12
+    matrix[3, 4], matrix[5, 6], matrix[7, 8], matrix[9, 9] = 1e6, 1e-12, 2.0**17, 2.0**-30
     assert constants.store_for(matrix, Arithmetic(Format.FLOAT32, 64), Team(2))[0].storage == storage
     assert np.array_equal(multiply(np.eye(200), matrix, Arithmetic(Format.FLOAT32, 64)).T, matrix)

@@ -19,22 +19,38 @@ class Arithmetic(NamedTuple):
         return self._replace(format=max(format for format in ISA.formats if format <= self.format))
 
 
-FLOAT32 = Arithmetic(Format.FLOAT32, 128)
+FLOAT32 = Arithmetic(Format.FLOAT32, 256)
 
 # The flag says whether the plan allows centring. Weights are stored once, so whether a site is int8 ignores it.
 Policy = Callable[[Site, bool], Arithmetic]
 
 
+# An encoder with more blocks than this amplifies rounding several times as much as a shallow one.
+DEEP = 12
+
+
+def _is_early(site: Site, share: float) -> bool:
+    """Whether a site is in the stem or the first blocks, where rounding does the most harm."""
+    return site.block < max(1, int(site.blocks * share))
+
+
 def accurate(site: Site, centring: bool) -> Arithmetic:
-    if not centring or site.block < site.blocks * 0.3:
-        return FLOAT32._replace(block=256) if site.role == "attention" else FLOAT32
-    return Arithmetic(Format.INT16, 256 if site.role == "attention" else 64, centred=True)
+    """float32 for the first eighth, then centred int16 wherever that leaves a wide margin below 1e-3."""
+    if not centring or _is_early(site, 1 / 8):
+        return FLOAT32
+    if site.blocks <= DEEP:
+        return Arithmetic(Format.INT16, 256 if site.role == "attention" else 128, centred=True)
+    # For the time saved, the MLP adds the least error and attention the most.
+    if site.role in ("up", "down") or (site.role == "qkv" and not _is_early(site, 1 / 2)):
+        return Arithmetic(Format.INT16, 64, centred=True)
+    return FLOAT32
 
 
 def fast(site: Site, centring: bool) -> Arithmetic:
+    """int16 for the first sixteenth, then rotated int8."""
     if site.role == "attention" and not centring:
         return FLOAT32  # integer values share a scale across keys, so a later frame would alter an earlier one
-    if site.block < max(1, site.blocks // 10):
+    if _is_early(site, 1 / 16):
         return Arithmetic(Format.INT16, 256, centring)
     return Arithmetic(Format.INT8, 256 if site.role == "attention" else 640, centring)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from ...kernels import scatter  # noqa: F401  compiled with the rest, for streams
 from ...kernels.native import KERNELS, Job, compiled
 from ..fused import Dense, dense
 from ..graph import Graph
