@@ -1,7 +1,6 @@
 """The corpus job against bare `encode` and a transformers loop; its memory; and what moves the features."""
 
 import argparse
-import importlib.util
 import os
 import subprocess
 import sys
@@ -125,8 +124,6 @@ def memory(args: argparse.Namespace, speech: np.ndarray) -> Rows:
 
 def drift(args: argparse.Namespace, speech: np.ndarray) -> Rows:
     """How far the features move from the default's, and the speed of a clip at its own length."""
-    import av
-
     encoder = melenc.load(args.model, precision=args.precision, threads=args.threads)
     features, rows = encoder.encode_audio, []
     for seconds in 1, 3, 10:
@@ -142,28 +139,45 @@ def drift(args: argparse.Namespace, speech: np.ndarray) -> Rows:
         ("loud, then quiet", np.append(np.resize(speech, WINDOW), np.resize(speech, WINDOW) / 30)),
     ):
         rows.append({"change": f'mel="file", {name}', "drift": error(features(clip, mel="file"), features(clip))})
-    with av.open(str(args.audio)) as container:
-        frames, to_float = list(container.decode(audio=0)), av.AudioResampler("fltp")
-    original = np.concatenate([x.to_ndarray().mean(0) for frame in frames for x in to_float.resample(frame)])
-    resampled = {
-        "scipy resample_poly": resample_poly(original, RATE, frames[0].rate),
-        "scipy resample": resample(original, len(speech)),
-    }
-    if importlib.util.find_spec("soxr"):
-        resampled["soxr HQ (librosa)"] = importlib.import_module("soxr").resample(original, frames[0].rate, RATE)
-    for name, clip in resampled.items():
-        rows.append({"change": name, "drift": error(features(np.resize(clip, len(speech))), features(speech))})
     for path in args.same:
         rows.append({"change": path.name, "drift": error(features(path), features(speech))})
     return rows
 
 
+def resamplers(args: argparse.Namespace, speech: np.ndarray) -> Rows:
+    """How far the features move when another library resamples."""
+    import soundfile
+    import soxr
+
+    others = {
+        "soxr HQ": lambda samples, rate: soxr.resample(samples, rate, RATE),
+        "scipy resample_poly": lambda samples, rate: resample_poly(samples, RATE, rate),
+        "scipy resample": lambda samples, rate: resample(samples, len(speech)),
+    }
+    channels, rate = soundfile.read(args.audio, always_2d=True)
+    original = channels.mean(1)
+    hiss = np.random.default_rng(0).standard_normal(len(original)) * original.std() / 10
+    clips = {
+        f"{rate} Hz": (original, rate),
+        "with white noise 20 dB down": (original + hiss, rate),
+        "8000 Hz": (resample_poly(speech, 1, 2), RATE // 2),
+    }
+    features, rows = melenc.load(args.model, precision=args.precision, threads=args.threads).encode_audio, []
+    for name, (samples, rate) in clips.items():
+        ours = features(samples, sample_rate=rate)
+        moved = {other: error(features(how(samples, rate))[: len(ours)], ours) for other, how in others.items()}
+        rows.append({"audio": name, **moved})
+    return rows
+
+
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (speed, memory, drift)}
+    measures = {measure.__name__: measure for measure in (speed, memory, drift, resamplers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("model", nargs="?", default="openai/whisper-tiny")
-    parser.add_argument("--audio", type=Path, default=ROOT / "samples/speech.flac", help="speech; not 16 kHz for drift")
+    parser.add_argument(
+        "--audio", type=Path, default=ROOT / "samples/speech.flac", help="speech; not 16 kHz for resamplers"
+    )
     parser.add_argument("--same", type=Path, nargs="+", default=[], help="for drift: that speech in other codecs")
     parser.add_argument("--precision", default="accurate")
     parser.add_argument("--threads", type=int)
