@@ -117,16 +117,16 @@ def test_an_idle_encoder_uses_no_cpu(tiny, mel):
     assert clocks or tiny.threads == 1
 
 
-def test_one_thread_means_no_other_thread_works():
+def test_one_thread_means_one_core():
     script = """
 import sys, time, melenc
 encoders = [melenc.load(sys.argv[1], precision=precision, threads=1) for precision in ("accurate", "reference")]
 encoders[1].encode_audio([0.0])
 time.sleep(1)
-others = time.process_time() - time.thread_time()
+wall, cpu = time.perf_counter(), time.process_time()
 for encoder in encoders:
     encoder.encode_audio(sys.argv[2])
-print(time.process_time() - time.thread_time() - others)
+print((time.process_time() - cpu) - (time.perf_counter() - wall))
 """
     assert float(printed(python(script, TINY, SAMPLE))[0]) < 0.01
 

@@ -1,15 +1,25 @@
 """Aligned arrays, and the arena from which a program takes its intermediate values."""
 
 import bisect
+import mmap
+from contextlib import suppress
 
 import numpy as np
 
 from ...kernels.memory import LINE
 from ...kernels.native import round_up
 
+OWN_MAPPING_WORDS = 1 << 18
+
 
 def aligned(words: int) -> np.ndarray:
     """Uninitialised float32 words that start on a cache line."""
+    if words >= OWN_MAPPING_WORDS:
+        # On malloc's heap, long-lived weights would pin the holes that loading leaves between them.
+        pages = mmap.mmap(-1, 4 * words, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # only some Linux kernels have huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(pages, np.float32)
     raw = np.empty(words + LINE, np.float32)
     return raw[-raw.ctypes.data // 4 % LINE :][:words]
 
