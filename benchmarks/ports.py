@@ -12,31 +12,37 @@ import torch.nn.functional as F
 Plant = Callable[[Any], object]  # changes a WhisperEncoder in place
 
 
-@functools.lru_cache(1)
-def _pretrained(model: str) -> Any:
+class WideProducts(torch.overrides.TorchFunctionMode):
+    """fp16 products through float32: the same roundings, and ten times faster on a CPU without fp16 arithmetic."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in (F.linear, F.conv1d) or args[0].dtype != torch.float16:
+            return function(*args, **(kwargs or {}))
+        return function(*(x.float() if torch.is_tensor(x) else x for x in args), **(kwargs or {})).half()
+
+
+@functools.lru_cache(3)
+def pretrained(model: str, dtype: str) -> Any:
     from transformers import WhisperModel
 
-    return WhisperModel.from_pretrained(model, dtype=torch.float16).encoder.eval().requires_grad_(False)
+    return WhisperModel.from_pretrained(model, dtype=getattr(torch, dtype)).encoder.eval().requires_grad_(False)
 
 
-def run(
-    model: str, mel: np.ndarray, dtype: str, plant: Plant | None = None, blocks: int | None = None
-) -> dict[str, Any]:
-    """`stem`, the first `blocks` blocks and, if that is all of them, `output`. The mel may be short."""
-    encoder = copy.deepcopy(_pretrained(model)).to(getattr(torch, dtype))
+def run(model: str, mel: np.ndarray, dtype: str, plant: Plant | None = None) -> dict[str, Any]:
+    """`stem`, every block and `output`. The mel may be short."""
+    encoder = copy.deepcopy(pretrained(model, dtype))
     frames = mel.shape[1] // 2
     encoder.config.max_source_positions = frames
     encoder.embed_positions = torch.nn.Embedding.from_pretrained(encoder.embed_positions.weight[:frames])
     if plant:
         plant(encoder)
-    is_whole = blocks is None or blocks >= len(encoder.layers)
-    encoder.layers = encoder.layers[:blocks]
     taps = {}
     encoder.layers[0].register_forward_pre_hook(lambda _, inputs: taps.update(stem=inputs[0]))
     for index, layer in enumerate(encoder.layers):
         layer.register_forward_hook(lambda _, __, output, name=f"layers.{index}": taps.update({name: output}))
-    output = encoder(torch.tensor(mel[None], dtype=getattr(torch, dtype))).last_hidden_state
-    return taps | {"output": output} if is_whole else taps
+    with WideProducts():
+        output = encoder(torch.tensor(mel[None], dtype=getattr(torch, dtype))).last_hidden_state
+    return taps | {"output": output}
 
 
 def each(kind: str, change: Plant) -> Plant:
@@ -93,6 +99,10 @@ def int8(encoder: Any) -> None:
         linear.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
 
     each("Linear", quantise)(encoder)
+
+
+def honest(model: str, mel: np.ndarray, expect: str) -> dict[str, Any]:
+    return run(model, mel, "float32", int8) if expect == "int8" else run(model, mel, expect)
 
 
 class Mistake(NamedTuple):

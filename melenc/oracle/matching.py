@@ -98,7 +98,8 @@ class Taps(Mapping[Node, np.ndarray]):
         self.frames, self.seconds = mel.shape[1], mel.shape[1] * HOP / SAMPLE_RATE
         graph.frames_of({"mel": mel.T})
         names = {graph.named[name]: name for name in found}
-        self.names = {node: names[node] for node in in_order([*graph.outputs.values(), *names]) if node in names}
+        places = {node: place for place, node in enumerate(in_order([*graph.outputs.values(), *names]))}
+        self.names = dict(sorted(names.items(), key=lambda tap: (places[unviewed(tap[0])], places[tap[0]])))
         self.dtypes = {node: self._read(node)[1] for node in self}  # a bad array is refused before the long run
 
     def __iter__(self) -> Iterator[Node]:

@@ -83,7 +83,7 @@ class Report:
             count = f"{len(self.taps)} taps are" if len(self.taps) > 1 else f"{self.taps[0].name} is"
             doubt = "" if self.conclusive else ", but the taps are too few to judge"
             return f"PASS: {count} within {self.expect} rounding{doubt}."
-        cause = f"Cause: {self.cause} ({self.detail})." if self.cause else "No known mistake explains it."
+        cause = f"Cause: {self.cause} ({self.detail})." if self.cause else "No cause was found."
         return f"FAIL: the first tap beyond {self.expect} rounding is {self.first_bad}. {cause}"
 
     def to_json(self) -> str:
