@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from . import ops, tensor_ops
 from .errors import MelencError
 from .graph import Graph, Node
-from .masks import Mask
+from .masks import Blocks, Mask
+from .shapes import Time
 
 Private = Callable[[Node], bool]  # whether a node has a single reader, which may therefore absorb it
 Rule = Callable[[Node, Private], Node | None]
@@ -29,7 +30,13 @@ def masked(graph: Graph, mask: Mask | None) -> Graph:
     """The graph with every attention under a mask."""
 
     def rule(node: Node, private: Private) -> Node | None:
-        return ops.attention(*node.inputs, **{**node.attrs, "mask": mask}) if node.op is ops.attention else None
+        if node.op is not ops.attention:
+            return None
+        frames, output, own = node.shape[0], graph.named.get("output", node).shape[0], mask
+        if isinstance(mask, Blocks) and isinstance(frames, Time) and isinstance(output, Time):
+            # A block's size counts output frames, and pooling may come between.
+            own = Blocks(mask.size * max(1, output.divisor // frames.divisor), mask.left)
+        return ops.attention(*node.inputs, **{**node.attrs, "mask": own})
 
     if mask and any(node.op is tensor_ops.softmax and not node.is_constant for node in graph.nodes):
         raise MelencError("this model takes no mask: some of its attention is in a form that was not recognised")

@@ -106,4 +106,4 @@ class View(NamedTuple):
     def matrix_order(self) -> Sizes | None:
         """The same, if also the base is a matrix and its two axes are the view's only ones longer than 1."""
         order = self.order()
-        return order if order and self.transposed(order).shape[:2] == self.base.shape else None
+        return order if order and len(order) > 1 and self.transposed(order).shape[:2] == self.base.shape else None

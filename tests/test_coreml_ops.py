@@ -44,6 +44,7 @@ CASES = [
     *(("pad", {"x": X, "pad": [1, 0, 2, 3], "mode": mode}) for mode in ("reflect", "replicate")),
     *(("cast", {"x": X * 3, "dtype": dtype}) for dtype in ("int32", "bool", "fp32")),
     ("pad", {"x": X, "pad": [1, 2], "constant_val": 2.5}),
+    ("add", {"x": normal(5), "y": normal(5)}),
     ("reduce_max", {"x": X}),
     ("reduce_mean", {"x": X, "axes": [2]}),
     ("softmax", {"x": X, "axis": 1}),
