@@ -59,16 +59,6 @@ def check_choice(name: str, value: str | None, choices: tuple[str, ...]) -> None
         raise MelencError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
-def frame_taps(model: Model, taps: Taps) -> tuple[str, ...]:
-    """Checked names of values that have a row for each frame."""
-    names = tap_names(model, taps)
-    for name in names:
-        shape = model.graph.named[name].shape
-        if len(shape) != 2 or isinstance(shape[1], Time):
-            raise MelencError(f"the tap {name!r} is not (frames, width), so its windows cannot be joined")
-    return names
-
-
 def tap_shape(model: Model, name: str, heard: int | None = None) -> tuple[int, int]:
     """The shape of a tap for one window, or of the part of it that covers the first `heard` mel frames."""
     shape = model.graph.named[name].shape
@@ -117,7 +107,7 @@ def encode_audio(
     encoder: "Encoder", audio: Audio, sample_rate: int, taps: Taps, pool: str | None, options: Options
 ) -> np.ndarray | dict[str, np.ndarray]:
     check_choice("pool", pool, POOLS)
-    names, dtype = frame_taps(encoder.model, "output" if taps is None else taps), np.dtype(options.dtype)
+    names, dtype = tap_names(encoder.model, "output" if taps is None else taps), np.dtype(options.dtype)
 
     def collector(shape: tuple[int, int]) -> Mean | GrowingArray:
         return Mean(shape[1:], dtype) if pool else GrowingArray(shape[1:] if options.trim else shape, dtype)

@@ -290,7 +290,7 @@ def test_ray_survives_the_death_of_one_of_two_workers():
     arguments = [sys.executable, "-m", "melenc", *command(*TWO_RESULTS, "--ray", model=TINY)]
     with open("log", "w") as log:
         driver = psutil.Popen(arguments, env=ENVIRONMENT, stdout=log, stderr=log)
-    children, writers, killed = set(), set(), None
+    children, writers, listening, killed = set(), set(), set(), None
     try:
         while driver.poll() is None:
             with suppress(psutil.NoSuchProcess):
@@ -299,6 +299,7 @@ def test_ray_survives_the_death_of_one_of_two_workers():
                 with suppress(psutil.Error):
                     if any(file.path.endswith(".part") for file in child.open_files()):
                         writers.add(child)
+                        listening |= {socket.laddr.ip for socket in child.net_connections()}
                         if len(writers) >= 2 and not killed:
                             child.kill()
                             killed = child
@@ -310,6 +311,7 @@ def test_ray_survives_the_death_of_one_of_two_workers():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
     assert killed and driver.returncode == 1
+    assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert "10 encoded, 0 up to date, 1 failed" in Path("log").read_text()
     assert features() == features("undisturbed") and set(tree("out")) == {MANIFEST.name, *features()}
     Path("in/broken.wav").unlink()

@@ -1,15 +1,18 @@
 import copy
 import dataclasses
 import pickle
+import subprocess
+import sys
 import threading
 import tracemalloc
 
 import numpy as np
 import pytest
 from conftest import SAMPLE, SPEECH, TINY, error, shared
+from mil import ToyEncoder
 from recordings import noise, write_audio
 from scipy.signal import resample_poly
-from toys import toy_tensors, write_checkpoint
+from toys import toy_mel, toy_tensors, write_checkpoint
 
 import melenc
 from melenc import MelencError
@@ -195,6 +198,20 @@ def test_a_pickle_works_from_any_folder_and_notices_other_weights(tmp_path, monk
         write_checkpoint(tmp_path / "model", **change)
         with pytest.raises(MelencError, match="no longer the model"):
             pickle.loads(data)
+
+
+def test_core_ml_models_encode_audio_and_unpickle_in_another_process(tmp_path):
+    encoders = []
+    for name, spelling in {"lifted": {"weights": "outliers"}, "fixed": {"fault": "swapped heads"}}.items():
+        toy = ToyEncoder(toy_tensors(width=32), toy_mel(), **spelling)
+        (tmp_path / name).mkdir()
+        encoder = melenc.load(toy.save(tmp_path / name, toy.output), precision="reference")
+        assert {value.shape for value in encoder.encode_audio(noise(0.81), taps="hidden_states").values()} == {(41, 32)}
+        encoders.append(encoder)
+    with pytest.raises(MelencError, match="60"):
+        encoder.encode_audio(noise(0.1), pad=False)
+    code = "import pickle, sys; pickle.load(sys.stdin.buffer)"
+    subprocess.run([sys.executable, "-c", code], input=pickle.dumps(encoders), check=True)
 
 
 def test_a_model_from_memory_can_be_copied_but_not_pickled(toy):

@@ -35,19 +35,25 @@ def _stage(
     return outcomes
 
 
+def _start_privately(ray: Any) -> None:
+    """Start a Ray that listens on the loopback interface only, and calls nobody. Its options do not reach that far."""
+    os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")  # for its processes
+    with (
+        # Without this switch, on Linux too, Ray replaces a loopback address by the machine's own.
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        # Even with no dashboard or usage statistics, the API server asks three clouds' metadata services where it is.
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        ray.init(LOCAL, include_dashboard=False, logging_level=logging.WARNING)
+
+
 @contextmanager
 def _connected(address: str) -> Iterator[Any]:
-    if address == LOCAL:
-        # Ray reads these when it is imported. The first keeps it on the loopback interface, on Linux too.
-        os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
     import ray
 
     try:
         if address == LOCAL:
-            # Even without the dashboard and usage statistics, Ray's API server asks three clouds' metadata services
-            # where it is running. Nothing here needs that server, and Ray has no option to leave it out.
-            with mock.patch("ray._private.node.Node.start_api_server"):
-                ray.init(LOCAL, include_dashboard=False, logging_level=logging.WARNING)
+            _start_privately(ray)
         else:
             ray.init(address, logging_level=logging.WARNING)
     except (OSError, ValueError, RuntimeError) as error:

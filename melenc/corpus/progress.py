@@ -25,16 +25,18 @@ class Progress:
     """A bar in hours of audio. A recording counts for its expected length, whatever it turns out to hold."""
 
     def __init__(self, seconds: Mapping[Recording, float]) -> None:
-        self._left, self._lock = dict(seconds), threading.Lock()
-        self._hours = max(sum(seconds.values()) / 3600, 1e-9)  # tqdm takes 0 for unknown
+        # Whole milliseconds, so that the steps add up to the total exactly.
+        self._left = {recording: max(1, round(1000 * length)) for recording, length in seconds.items()}
+        self._lock = threading.Lock()
         interval = 0.1 if sys.stderr.isatty() else SECONDS_BETWEEN_LOG_LINES
-        self._bar = tqdm(total=self._hours, bar_format=BAR, mininterval=interval, miniters=0)
+        total = sum(self._left.values())
+        self._bar = tqdm(total=total, unit_scale=1 / 3_600_000, bar_format=BAR, mininterval=interval, miniters=0)
 
     def advance(self, recording: Recording, seconds: float = float("inf")) -> None:
         with self._lock:
-            step = min(seconds, self._left[recording])
+            step = round(min(1000 * seconds, self._left[recording]))
             self._left[recording] -= step
-            self._bar.update(min(step / 3600, self._hours - self._bar.n))
+            self._bar.update(step)
 
     def close(self) -> None:
         self._bar.close()

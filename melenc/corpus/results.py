@@ -17,13 +17,12 @@ from ..features import (
     Options,
     audio_windows,
     check_choice,
-    frame_taps,
     tap_shape,
     window_rows,
 )
 from ..files import read_npy
 from ..models.model import Model
-from ..tracing import HIDDEN_STATES
+from ..tracing import HIDDEN_STATES, tap_names
 from ..windows import Window
 
 NPY_HEADER_BYTES = 128
@@ -46,7 +45,7 @@ def checked_results(model: Model, taps: Sequence[str], pool: str | None) -> tupl
         tap, colon, own_pool = specification.partition(":")
         chosen = own_pool if colon else pool
         check_choice(f"the pooling of {tap}", chosen, POOLS)
-        if len({tap_shape(model, name) for name in frame_taps(model, tap)}) > 1 and not chosen:
+        if len({tap_shape(model, name) for name in tap_names(model, tap)}) > 1 and not chosen:
             raise MelencError(f"this model's {tap} differ in length, so they fit no one array: ask for each, or a mean")
         results.add(Result(tap, chosen, f".{tap}.{chosen}.npy" if chosen else f".{tap}.npy"))
     return tuple(sorted(results, key=lambda result: result.suffix)) or (Result("output", pool, ".npy"),)
@@ -67,7 +66,7 @@ class Recipe:
         whole, rest = divmod(round(seconds * FRAMES_PER_SECOND), model.max_frames)
         values = 0
         for result in self.results:
-            for name in frame_taps(model, result.tap):
+            for name in tap_names(model, result.tap):
                 rows, width = tap_shape(model, name)
                 last = tap_shape(model, name, rest)[0] if self.options.trim else rows * bool(rest)
                 values += width * (1 if result.pool else whole * rows + last)
@@ -103,7 +102,7 @@ class Recipe:
 
 class _Writer:
     def __init__(self, model: Model, result: Result, file: BinaryIO, dtype: np.dtype) -> None:
-        self.names = frame_taps(model, result.tap)
+        self.names = tap_names(model, result.tap)
         self._result, self._npy = result, GrowingNpy(file, dtype)
         self._means = {name: Mean(tap_shape(model, name)[1:], dtype) for name in self.names if result.pool}
 
