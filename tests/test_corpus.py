@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import ROOT, SAMPLE, TINY
+from huggingface_hub import hf_hub_download
 from recordings import noise, write_audio
 from toys import toy_mel, toy_tensors, write_checkpoint
 
@@ -287,10 +288,11 @@ def test_ray_survives_the_death_of_one_of_two_workers():
         write_audio(Path(f"in/long {index}.wav"), np.tile(melenc.load_audio(SAMPLE), 2)[index:])
     Path("in/broken.wav").write_text("words")
     assert job(*TWO_RESULTS, model=TINY, output="undisturbed") == 1
-    arguments = [sys.executable, "-m", "melenc", *command(*TWO_RESULTS, "--ray", model=TINY)]
+    folder = str(Path(hf_hub_download(TINY, "config.json")).parent)  # so that every socket of a worker is Ray's
+    arguments = [sys.executable, "-m", "melenc", *command(*TWO_RESULTS, "--ray", model=folder)]
     with open("log", "w") as log:
         driver = psutil.Popen(arguments, env=ENVIRONMENT, stdout=log, stderr=log)
-    children, writers, listening, killed = set(), set(), set(), None
+    children, writers, addresses, killed = set(), set(), set(), None
     try:
         while driver.poll() is None:
             with suppress(psutil.NoSuchProcess):
@@ -299,11 +301,11 @@ def test_ray_survives_the_death_of_one_of_two_workers():
                 with suppress(psutil.Error):
                     if any(file.path.endswith(".part") for file in child.open_files()):
                         writers.add(child)
-                        listening |= {socket.laddr.ip for socket in child.net_connections()}
+                        addresses |= {socket.laddr.ip for socket in child.net_connections()}
                         if len(writers) >= 2 and not killed:
                             child.kill()
                             killed = child
-            time.sleep(0.05)
+            time.sleep(0.1)
         survivors = psutil.wait_procs(children, 10)[1]
         assert all(child.status() == psutil.STATUS_ZOMBIE for child in survivors)
     finally:
@@ -311,7 +313,7 @@ def test_ray_survives_the_death_of_one_of_two_workers():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
     assert killed and driver.returncode == 1
-    assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert "10 encoded, 0 up to date, 1 failed" in Path("log").read_text()
     assert features() == features("undisturbed") and set(tree("out")) == {MANIFEST.name, *features()}
     Path("in/broken.wav").unlink()
