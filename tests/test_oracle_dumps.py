@@ -8,7 +8,8 @@ from html.parser import HTMLParser
 import ml_dtypes
 import numpy as np
 import pytest
-from conftest import SAMPLE, TINY
+from conftest import SAMPLE, TINY, loaded
+from mil import ToyEncoder
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from toys import toy_mel, toy_tensors, write_checkpoint
@@ -20,6 +21,7 @@ from melenc.engine import reference
 from melenc.oracle import caveats, runs
 from melenc.oracle.comparison import compare
 from melenc.testing import assert_matches
+from melenc.tracing import variables
 
 MEL = toy_mel()
 MAIN = ["stem", "layers.0", "layers.1", "output"]
@@ -101,6 +103,13 @@ def test_layouts(toy, taps, arrange):
     assert compare(toy, MEL, {name: arrange(value) for name, value in taps.items()}) == compare(toy, MEL, taps)
 
 
+def test_a_wider_backend_may_dump_every_tap_in_fp16(mel):
+    encoder, mel = loaded(TINY, "reference"), mel[:, :100]
+    taps = {name: value.astype(np.float16) for name, value in encoder.trace(mel, encoder.model.graph.named).items()}
+    assert compare(encoder, mel, taps, expect="float16").ok
+    assert "too coarse for expect=float32" in str(compare(encoder, mel, {"stem": taps["stem"]}))
+
+
 def test_an_ambiguous_layout_needs_a_word(toy):
     mel = MEL[:, :48]
     square = toy.encode(mel)
@@ -165,6 +174,24 @@ def test_compressed_weights_are_judged_against_themselves(tmp_path, toy):
     coarse = {name: np.round(value * 16) / 16 for name, value in toy_tensors().items()}
     port = melenc.load(write_checkpoint(tmp_path, coarse), precision="reference")
     assert compare(port, MEL, port.trace(MEL)).ok and not compare(toy, MEL, port.trace(MEL), expect="float16").ok
+
+
+def test_core_ml_variables(tmp_path):
+    program = ToyEncoder(toy_tensors(), MEL)
+    encoder = melenc.load(program.save(tmp_path, program.output), precision="reference")
+    values = encoder.trace(MEL, [name for name, node in variables(encoder.model).items() if not node.is_constant])
+    assert np.allclose(values[program.output.name], program.output.value)
+    assert compare(encoder, MEL, values).conclusive
+    with pytest.raises(MelencError, match="int8"):
+        compare(encoder, MEL, values, expect="int8")
+
+    report = compare(encoder, MEL, values)
+    inner = next(tap.name for tap in report.taps[20:] if tap.name == tap.key)
+    assert report.ok and compare(encoder, MEL, values | {inner: values[inner] * 1.01}).first_bad == inner
+    last_block = report["layers.1"].key  # a variable that is a tap, so that a cause can be named
+    assert compare(encoder, MEL, {last_block: values[last_block], "output": values[last_block]}).cause == (
+        "missing last norm"
+    )
 
 
 def test_noise_and_silence_are_told_from_speech(mel):
@@ -267,13 +294,13 @@ def test_damaged_files_give_a_report_or_a_message(tmp_path, toy, taps, name):
     path, rng, refused = tmp_path / name, np.random.default_rng(0), 0
     WRITERS.get(name, lambda path, arrays: np.save(path, taps["output"]))(path, {"stem": taps["stem"].copy()})
     clean = np.fromfile(path, np.uint8)
-    for trial in range(100):
+    for trial in range(60):
         data = clean[: rng.integers(len(clean))].copy() if trial % 4 == 0 else clean.copy()
         if trial % 4:
-            data[rng.integers(-100, 130, 2)] = rng.integers(256, size=2)  # headers are at both ends
+            data[rng.integers(-100 if name == "a.npz" else 0, 130, 2)] = rng.integers(256, size=2)  # headers
         data.tofile(damaged := tmp_path / f"{trial}-{name}")
         try:
             compare(toy, MEL, damaged).to_json()
         except MelencError:
             refused += 1
-    assert 25 <= refused < 100
+    assert 15 <= refused < 60

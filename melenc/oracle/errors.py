@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-# A few frames can amplify rounding a hundredfold, so two correct runs differ widely in their overall error.
+# In the blocks, a few frames amplify rounding many times over, so correct runs differ in their overall error.
 # The median frame is therefore held to a format's margin, and the whole tap to this many times that.
 OVERALL_SLACK = 3
 FINEST_ERROR = 2.0**-25  # float32's own rounding; an exact simulation must not make the tolerance zero
@@ -38,9 +38,9 @@ def _ratio(part: float, whole: float) -> float:
     return part / whole if math.isfinite(part) and math.isfinite(whole) else math.inf
 
 
-def tolerance_from(simulated: Error, margin: float) -> Tolerance:
+def tolerance_from(simulated: Error, margin: float, amplified: bool = True) -> Tolerance:
     overall, median = max(simulated.relative, FINEST_ERROR), max(simulated.median_frame, FINEST_ERROR)
-    return Tolerance(overall * margin * OVERALL_SLACK, median * margin)
+    return Tolerance(overall * margin * (OVERALL_SLACK if amplified else 1), median * margin)
 
 
 def measure(value: np.ndarray, reference: np.ndarray, time_axis: int | None, seconds: float) -> Error:

@@ -29,6 +29,11 @@ class Format:
         high -= high - x
         return high
 
+    def unrounded(self, x: np.ndarray) -> np.ndarray:
+        """A wider value that would round to about `x`."""
+        noise = np.random.default_rng(0).random(x.shape, np.float32) - np.float32(0.5)
+        return np.asarray(x + x * noise * np.float32(1.5 * 2.0**-self.bits))
+
     def simulate(self, team: Workers, node: Node, arguments: Sequence[np.ndarray]) -> np.ndarray:
         if node.is_constant or node.op.rearranges:
             return team.apply(node, arguments)

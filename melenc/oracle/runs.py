@@ -7,11 +7,13 @@ backend's error and the simulated run gives its tolerance.
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from ..engine import ops
 from ..engine.graph import Node, in_order
 from ..engine.reference import Evaluate, Workers, walk
 from .diagnosis import Fault, Trial
@@ -19,7 +21,7 @@ from .errors import tolerance_from
 from .matching import Taps, unviewed
 from .ranges import RESIDUAL_STREAM, Range, range_of
 from .report import TapResult
-from .rounding import Format
+from .rounding import FORMATS, Format
 
 QUIET_SECONDS = 3  # a shorter run shows no progress
 
@@ -58,12 +60,15 @@ class Runs:
     def _results(self, reference: Evaluate) -> Iterator[TapResult]:
         simulate, all_good = partial(self._rounding.simulate, self._team), True
         restart: dict[Node, np.ndarray] = {}
+        rough_restart: dict[Node, np.ndarray] = {}
+        following = dict(pairwise(self._taps))
         from_mel = zip(self._run(reference, {}), self._run(simulate, {}), strict=True)
-        restarted = zip(self._run(self._team.apply, restart), self._run(simulate, restart), strict=True)
+        restarted = zip(self._run(self._team.apply, restart), self._run(simulate, rough_restart), strict=True)
         for node, given in self._taps.items():
             restart.clear()
+            rough_restart.clear()
             if np.isfinite(given).all():
-                restart[node] = given
+                restart[node], rough_restart[node] = given, self._as_held(node, given, following.get(node, node))
             cumulative = next(from_mel)
             local = next(restarted) if len(self._taps) > 1 else cumulative
             result = self._result(node, given, cumulative, local)
@@ -71,6 +76,13 @@ class Runs:
                 self._fault = Fault(self._taps, node, local[0], result.local_tolerance, self._team)
             all_good &= result.ok
             yield result
+
+    def _as_held(self, node: Node, given: np.ndarray, following: Node) -> np.ndarray:
+        """A fused backend may go on from a wider value than it dumps. Attention's own rounding would swamp that."""
+        is_as_narrow = FORMATS.get(self._taps.dtypes[node]) == self._rounding != FORMATS["float32"]
+        if is_as_narrow and not any(step.op is ops.attention for step in self._taps.span(following)):
+            return self._rounding.unrounded(given)
+        return given
 
     def _run(self, evaluate: Evaluate, restart: Mapping[Node, np.ndarray]) -> Iterator[np.ndarray]:
         """Each tap's value in turn. If `restart` holds the tap by then, the run goes on from that value instead."""
@@ -85,9 +97,10 @@ class Runs:
         return (computed.pop(node) for node, _ in walk(self._taps, self._taps.feeds, step) if node in self._taps)
 
     def _result(self, node: Node, given: np.ndarray, *pairs: tuple[np.ndarray, np.ndarray]) -> TapResult:
-        taps, span = self._taps, self._taps.span(node)
+        taps, span, margin = self._taps, self._taps.span(node), self._rounding.margin
         cumulative, local = (taps.measure(given, exact) for exact, _ in pairs)
-        limits = [tolerance_from(taps.measure(rough, exact), self._rounding.margin) for exact, rough in pairs]
+        is_past_stem = taps.names[node] != "stem"
+        limits = [tolerance_from(taps.measure(rough, exact), margin, is_past_stem) for exact, rough in pairs]
         since = ["mel", *(taps.names[start] for start in taps.starts(span))][-1]
         blocks = len(self._block_ends.intersection(span))
         return TapResult(taps.names[node], taps.key(node), taps.dtypes[node], since, blocks, cumulative, local, *limits)
