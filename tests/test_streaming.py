@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from conftest import LARGE, SAMPLE, SMALL, SPEECH, TINY, error, large_model, loaded, shared
+from test_coreml_files import SMALLEST, with_weights
 from toys import toy_mel, toy_tensors, write_checkpoint
 
 import melenc
@@ -237,6 +238,18 @@ def test_an_interrupted_stream_refuses_to_go_on(toy, monkeypatch):
         stream.push(toy_mel())
     with pytest.raises(MelencError, match="interrupted"):
         stream.push(toy_mel())
+
+
+def test_a_runtime_that_cannot_stream_says_so(toy, monkeypatch):
+    monkeypatch.setattr(toy(), "runtime", object())
+    with pytest.raises(MelencError, match="CPU only"):
+        toy().stream(Blocks(5))
+
+
+@pytest.mark.parametrize("precision", ["reference", "accurate"])
+def test_a_core_ml_encoder_streams(mel, precision, cache):
+    encoder, mel = melenc.load(with_weights(SMALLEST, TINY, cache)[0], precision=precision), mel[:, :230]
+    assert_same(streamed(encoder, Blocks(50), cut(mel, 0)), encoder.encode(mel, mask=Blocks(50)))
 
 
 def built(precision, stem, body):
