@@ -9,11 +9,11 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from .isa import ISA, LANES, PANEL, STRIP, Format
-from .isa.portable import F32, I32
+from .isa.portable import F32, I32, call
 from .memory import LINE, hint, offset, read, write
 from .native import Floats, inline, primitive
 from .operands import INT8, INT16, PANEL_HEADER, steps_of
-from .vector import FUSED, Emitter, spread
+from .vector import Emitter, spread
 
 Sums = dict[tuple[int, int], ir.Value]
 _ROWS, _COLUMNS = range(STRIP), range(0, PANEL, LANES)
@@ -60,12 +60,16 @@ def _flush(
     for i in _ROWS:
         row_unit = spread(b, read(b, offset(b, strip, i), F32))
         for j in _COLUMNS:
+            place = offset(b, out, i * PANEL + j)
             if format == Format.FLOAT32:
                 value = b.bitcast(sums[i, j], ISA.floats)
+                write(b, place, b.fadd(value, read(b, place)) if add else value)
+                continue
+            value = b.fmul(b.sitofp(sums[i, j], ISA.floats), column_units[j])
+            if add:  # left to itself LLVM fuses only some rows, and a frame's bits depend on its place in the strip
+                write(b, place, call(b, f"llvm.fmuladd.v{LANES}f32", ISA.floats, value, row_unit, read(b, place)))
             else:
-                value = b.fmul(b.fmul(b.sitofp(sums[i, j], ISA.floats), column_units[j]), row_unit, flags=FUSED)
-            place = offset(b, out, i * PANEL + j)
-            write(b, place, b.fadd(value, read(b, place), flags=FUSED) if add else value)
+                write(b, place, b.fmul(value, row_unit))
 
 
 def _tile(format: Format, add: bool) -> Callable[..., Any]:

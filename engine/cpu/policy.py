@@ -21,7 +21,7 @@ class Arithmetic(NamedTuple):
 
 FLOAT32 = Arithmetic(Format.FLOAT32, 256)
 
-# The flag says whether the plan allows centring. Weights are stored once, so whether a site is int8 ignores it.
+# The flag says whether the plan allows centring. Weights are stored once, in the form that it asks for with centring.
 Policy = Callable[[Site, bool], Arithmetic]
 
 
@@ -52,6 +52,8 @@ def fast(site: Site, centring: bool) -> Arithmetic:
         return FLOAT32  # integer values share a scale across keys, so a later frame would alter an earlier one
     if _is_early(site, 1 / 16):
         return Arithmetic(Format.INT16, 256, centring)
+    if not centring:
+        return Arithmetic(Format.INT16, 128)  # on int8 weights; uncentred int8 rows would err more than bf16
     return Arithmetic(Format.INT8, 256 if site.role == "attention" else 640, centring)
 
 
