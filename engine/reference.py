@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from threading import Lock
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,6 +17,10 @@ from .masks import Mask
 from .rewrite import masked
 
 ROWS_AT_ONCE = 128  # their attention scores stay in cache
+
+# BLAS's thread count is the whole process's. Of concurrent calls, the last to end restores what the first one found.
+_blas_limits: list[Any] = []
+_blas_lock = Lock()
 
 Evaluate = Callable[[Node, Sequence[np.ndarray]], np.ndarray]
 
@@ -58,8 +64,14 @@ class Workers:
 @contextmanager
 def workers(threads: int) -> Iterator[Workers]:
     blas = ThreadpoolController().select(user_api="blas")
-    with blas.limit(limits=threads), ThreadPoolExecutor(threads) as pool:
-        yield Workers(pool, blas)
+    with _blas_lock:
+        _blas_limits.append(blas.limit(limits=threads))
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            yield Workers(pool, blas)
+    finally:
+        with _blas_lock:
+            _blas_limits.pop().restore_original_limits()
 
 
 def walk(

@@ -3,6 +3,7 @@
 import json
 import re
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 
 import ml_dtypes
@@ -12,6 +13,7 @@ from conftest import SAMPLE, TINY, loaded
 from mil import ToyEncoder
 from safetensors import safe_open
 from safetensors.numpy import save_file
+from threadpoolctl import threadpool_info
 from toys import toy_mel, toy_tensors, write_checkpoint
 
 import melenc
@@ -215,6 +217,13 @@ def test_memory_does_not_grow_with_depth(tmp_path):
         return size
 
     assert peak(30) < 1.5 * peak(3)
+
+
+def test_concurrent_reference_runs_agree_and_leave_blas_as_it_was(toy):
+    before, expected = threadpool_info(), toy.encode(MEL)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(np.array_equal(result, expected) for result in pool.map(toy.encode, [MEL] * 20))
+    assert all(library in threadpool_info() for library in before)
 
 
 def test_a_long_run_shows_progress(toy, taps, monkeypatch, capsys):

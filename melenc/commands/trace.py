@@ -33,7 +33,8 @@ def run(arguments: Namespace) -> int:
         values = trace(encoder, mel, arguments.taps)
         values = {name: value.astype(arguments.dtype or value.dtype, copy=False) for name, value in values.items()}
         record = {"model": arguments.model, "input": str(arguments.input), "precision": encoder.precision}
-        write_trace(file, suffix, values, mel, record)
+        revision = encoder.model.origin[1] if encoder.model.origin else None
+        write_trace(file, suffix, values, mel, record | {"revision": revision})
     ranges = [range_of(name, value) for name, value in values.items()]
     print(as_text(range_table(ranges)), *(f"Warning: {warning}" for warning in range_warnings(ranges)), sep="\n")
     print(f"{output}: {len(values)} taps")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -67,7 +68,8 @@ def _open_path(path: Path, stack: ExitStack) -> Dump:
         files = sorted(file for file in path.iterdir() if file.suffix.lower() == ".npy")
         return Dump({file.stem: partial(read_npy, file) for file in files})
     if suffix == ".npy":
-        return Dump({"output": partial(read_npy, path)})
+        is_named = re.fullmatch(r"stem|hidden_states|layers\.\d+(\.\w+)?", path.stem)
+        return Dump({path.stem if is_named else "output": partial(read_npy, path)})
     if suffix not in SUFFIXES:
         raise MelencError(f"{path} is not an .npz, a .safetensors, a .npy or a folder of .npy files")
 
