@@ -44,9 +44,7 @@ def test_a_published_encoder_agrees_with_transformers(name, checkpoint, cache):
 @pytest.mark.parametrize(("name", "checkpoint"), [(SMALLEST, TINY), pytest.param(SEED, LARGE, marks=large_model)])
 def test_the_literal_reference_agrees_with_transformers(name, checkpoint, cache):
     bundle, mel, expected = with_weights(name, checkpoint, cache)
-    found = error(melenc.load(bundle, precision="reference").encode(mel), expected)
-    print(f"{name}: {found:.1e}")
-    assert found < 1e-3
+    assert error(melenc.load(bundle, precision="reference").encode(mel), expected) < 1e-3
 
 
 @pytest.mark.parametrize("name", TURBO)

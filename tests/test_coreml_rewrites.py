@@ -1,6 +1,8 @@
 """Core ML encoders: every spelling ends as a checkpoint's graph, and a near miss computes what it says."""
 
+import cProfile
 import json
+import pstats
 from collections import Counter
 
 import numpy as np
@@ -18,6 +20,7 @@ from melenc.engine.plan import make_plan
 from melenc.engine.reference import Reference, value_of
 from melenc.engine.views import View
 from melenc.inspection import inspect
+from melenc.models.coreml.encoder import read_coreml
 
 TENSORS, MEL = toy_tensors(width=32), toy_mel()  # heads of 16, whose scale fp16 holds exactly
 FAMILIES = {
@@ -185,3 +188,14 @@ def test_inspect(tmp_path, capsys):
     assert checkpoint["weight_bytes"] == {"dense float16": sum(value.nbytes for value in TENSORS.values())}
     assert main(["inspect", str(bundle)]) == 0
     assert "Ops after the rewrites: 13" in capsys.readouterr().out
+
+
+def test_reading_ten_times_the_graph_takes_ten_times_the_steps(tmp_path):
+    def steps(layers):
+        toy = ToyEncoder(toy_tensors(width=8, layers=layers), MEL, weights="outliers", norm="spelt")
+        bundle = toy.save(tmp_path, toy.output)
+        with cProfile.Profile() as profile:
+            make_plan(read_coreml(bundle).graph, ("output",))
+        return pstats.Stats(profile).total_calls
+
+    assert steps(30) < 10 * steps(3)

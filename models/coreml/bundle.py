@@ -1,5 +1,6 @@
 """Finding and reading the program in a compiled Core ML model."""
 
+import gc
 import os
 import shlex
 from collections.abc import Iterator, Mapping
@@ -43,6 +44,18 @@ def _naming(path: Path) -> Iterator[None]:
         raise MelencError(f"{path}: {error}") from None
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A graph is a million small objects in no cycle. Searching them again and again would take 40 % of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _text_file(path: Path) -> Path:
     if path.suffix.lower() in UNCOMPILED:
         command = shlex.join(["xcrun", "coremlcompiler", "compile", str(path), str(path.parent)])
@@ -67,6 +80,7 @@ class Bundle:
             return lower(self.function, self.blobs, inputs)
 
 
+@collector_paused()
 def read_bundle(source: Source, function: str | None = None, *, needs_weights: bool = True) -> Bundle:
     """One function of a program: by default `main`, or the only one."""
     path = _path(source)

@@ -11,7 +11,7 @@ from ...engine.tensor_ops import reshaped
 from ...engine.views import View, transposed
 from ..model import Model
 from ..taps import find_taps
-from .bundle import Bundle, Source, read_bundle
+from .bundle import Bundle, Source, collector_paused, read_bundle
 
 
 class NotAnEncoder(MelencError):
@@ -48,6 +48,7 @@ def _literal_taps(lifting: Lifting, taps: Mapping[str, Node]) -> dict[str, Node]
     return {name: _as_sequence(*sources[node]) for name, node in taps.items() if node in sources}
 
 
+@collector_paused()
 def as_encoder(bundle: Bundle) -> Model:
     inputs = list(bundle.function.inputs.items())
     if len(inputs) != 1 or len(_long_axes(inputs[0][1].shape)) != 2:

@@ -14,7 +14,7 @@ from .parser import MOST_ELEMENTS
 from .syntax import ELEMENTS, Blob, Function, Inline, Statement, Type, Value, Variable
 
 LONGEST_MESSAGE = 1000
-MOST_WEIGHTS, MOST_ALIVE = 2**32, 2**30  # elements: of all constants, and of the values that a run holds at once
+MOST_WEIGHTS, MOST_ALIVE = 2**34, 2**30  # elements: of all constants, and of the values that a run holds at once
 
 
 def check_interface(function: Function) -> None:
