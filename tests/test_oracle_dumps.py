@@ -306,7 +306,7 @@ def test_damaged_files_give_a_report_or_a_message(tmp_path, toy, taps, name):
     for trial in range(60):
         data = clean[: rng.integers(len(clean))].copy() if trial % 4 == 0 else clean.copy()
         if trial % 4:
-            data[rng.integers(-100 if name == "a.npz" else 0, 130, 2)] = rng.integers(256, size=2)  # headers
+            data[rng.integers(-100 if name == "a.npz" else 0, 250, 2)] = rng.integers(256, size=2)  # headers
         data.tofile(damaged := tmp_path / f"{trial}-{name}")
         try:
             compare(toy, MEL, damaged).to_json()
