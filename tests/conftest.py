@@ -39,6 +39,13 @@ def speech_and_reference(model, clip):
     return mel, loaded(model, "reference").encode(mel)
 
 
+def pytorch_bf16(model, mels):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    encoder = transformers.WhisperModel.from_pretrained(model, dtype=torch.bfloat16).encoder
+    with torch.no_grad():
+        return np.stack([encoder(torch.from_numpy(mel)[None].bfloat16())[0][0].float().numpy() for mel in mels])
+
+
 @pytest.fixture(scope="session")
 def tiny():
     return loaded(TINY)

@@ -1,5 +1,6 @@
 """The lesser instruction sets, each in a process whose Numba target is set to it."""
 
+import functools
 import os
 import platform
 import subprocess
@@ -7,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from conftest import ROOT, SMALL, SPEECH, TINY, error, speech_and_reference
+from conftest import ROOT, SMALL, SPEECH, TINY, error, pytorch_bf16, speech_and_reference
 
 from melenc.engine.runtime import PRECISIONS
 from melenc.kernels.isa import FEATURES
@@ -28,6 +29,12 @@ for precision in precisions:
     features = melenc.load(model, precision=precision).encode(numpy.load(f"{folder}/mel.npy"))
     numpy.save(f"{folder}/{precision}.npy", features)
 """
+
+
+@functools.cache
+def bf16_error(model, clip):
+    mel, reference = speech_and_reference(model, clip)
+    return error(pytorch_bf16(model, mel[None])[0], reference)
 
 
 def run_on(target, *arguments, **environment):
@@ -52,6 +59,7 @@ def test_contract(target, model, clip, tmp_path):
     np.save(tmp_path / "mel.npy", mel)
     run_on(target, "-c", ENCODE, target, model, tmp_path, *(p for p in PRECISIONS if p != "reference"))
     assert error(np.load(tmp_path / "accurate.npy"), reference) <= 1e-3
+    assert error(np.load(tmp_path / "fast.npy"), reference) <= bf16_error(model, clip)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="absent hardware: only x86 could emit x86 intrinsics")

@@ -27,6 +27,8 @@ Policy = Callable[[Site, bool], Arithmetic]
 
 # An encoder with more blocks than this amplifies rounding several times as much as a shallow one.
 DEEP = 12
+# With this few blocks a 16-bit runtime gathers little error, and int8 needs finer scales to stay below it.
+SHALLOW = 6
 
 
 def _is_early(site: Site, share: float) -> bool:
@@ -47,14 +49,14 @@ def accurate(site: Site, centring: bool) -> Arithmetic:
 
 
 def fast(site: Site, centring: bool) -> Arithmetic:
-    """int16 for the first sixteenth, then rotated int8."""
+    """Rotated int8, but int16 for the products of the first sixteenth that it would harm."""
     if site.role == "attention" and not centring:
         return FLOAT32  # integer values share a scale across keys, so a later frame would alter an earlier one
-    if _is_early(site, 1 / 16):
+    if _is_early(site, 1 / 16) and site.role != "down":
         return Arithmetic(Format.INT16, 256, centring)
     if not centring:
         return Arithmetic(Format.INT16, 128)  # on int8 weights; uncentred int8 rows would err more than bf16
-    return Arithmetic(Format.INT8, 256 if site.role == "attention" else 640, centring)
+    return Arithmetic(Format.INT8, 128 if site.blocks <= SHALLOW and site.role != "attention" else 256, centred=True)
 
 
 POLICIES: dict[str, Policy] = {"accurate": accurate, "fast": fast}
