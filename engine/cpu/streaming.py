@@ -16,6 +16,7 @@ import numpy as np
 from ...kernels import attention
 from ...kernels.isa import Format
 from ...kernels.native import Job, ceil_div, round_up
+from ...kernels.operands import GRAIN
 from ...kernels.scatter import scatter_job
 from ..fused import packed_attention
 from ..graph import Node
@@ -30,7 +31,7 @@ from .program import Program
 from .runtime import CpuRuntime
 from .threads import Team
 
-PROGRAMS_KEPT = 24
+PROGRAMS_KEPT = 32
 
 
 class _Cursor(NamedTuple):
@@ -53,13 +54,13 @@ class _Cache:
         self.open_rows = np.zeros((round_up(block - 1 + longest_step, block), 2 * width), np.float32)
         self._scale = float(node.attrs["scale"])
 
-    def jobs(self, qkv: np.ndarray, out: np.ndarray, cursor: _Cursor, blocks: int, arena: Arena) -> list[Job]:
+    def jobs(self, qkv: np.ndarray, out: np.ndarray, cursor: _Cursor, open_keys: int, arena: Arena) -> list[Job]:
         packed, (frames, width) = self.packed, out.shape
         heads, size, no_centre = packed.heads, packed.head_size, np.zeros(width, np.float32)
-        fresh = packed._replace(keys=blocks * packed.block)
+        fresh = packed._replace(keys=open_keys)
         fresh = fresh._replace(words=arena.take(attention.packed_words(fresh)))
         arena.release(fresh.words)
-        fresh_blocks = fresh.words.reshape(1, heads, blocks, -1)
+        fresh_blocks = fresh.words.reshape(1, heads, ceil_div(open_keys, packed.block), -1)
         keys, values = (attention.Heads(part, size, 2 * width) for part in np.split(self.open_rows, 2, axis=1))
         queries, result = attention.Heads(qkv, size, 3 * width), attention.Heads(out, size, width)
         ranges = cursor.first_keys, cursor.last_keys
@@ -72,14 +73,14 @@ class _Cache:
 
 
 class _StepProgram(Program):
-    """A program whose attentions add to their caches: `frames` frames, which fall into `blocks` blocks."""
+    """A program whose attentions add to their caches: `frames` frames, among the first `open_keys` open rows."""
 
-    def __init__(self, stepper: "CpuStepper", plan: Plan, frames: int, blocks: int, arena: Arena) -> None:
-        self._caches, self._cursor, self._blocks = stepper.caches, stepper.cursor, blocks
+    def __init__(self, stepper: "CpuStepper", plan: Plan, frames: int, open_keys: int, arena: Arena) -> None:
+        self._caches, self._cursor, self._open_keys = stepper.caches, stepper.cursor, open_keys
         super().__init__(plan, frames, stepper.runtime.policy, stepper.runtime.constants, arena, stepper.team)
 
     def _attention_jobs(self, node: Node, out: np.ndarray, wanted: Arithmetic) -> list[Job]:
-        return self._caches[node].jobs(self._value(node.inputs[0]), out, self._cursor, self._blocks, self._arena)
+        return self._caches[node].jobs(self._value(node.inputs[0]), out, self._cursor, self._open_keys, self._arena)
 
 
 class CpuStepper:
@@ -102,16 +103,16 @@ class CpuStepper:
         cursor.block[0], cursor.row[0] = divmod(step.start, self._block)
         cursor.first_keys[:count], cursor.last_keys[:count] = step.first_keys, step.last_keys
         end = step.start % self._block + count
-        output = self._program("output", count, ceil_div(end, self._block)).run({"frames": frames})["output"]
+        output = self._program("output", count, round_up(end, GRAIN)).run({"frames": frames})["output"]
         if closed := end - end % self._block:
             for cache in self.caches.values():
                 cache.open_rows[: end - closed] = cache.open_rows[closed:end]
         return output
 
-    def _program(self, name: str, frames: int, blocks: int) -> Program:
-        key = name, frames, blocks
+    def _program(self, name: str, frames: int, open_keys: int) -> Program:
+        key = name, frames, open_keys
         if key not in self._programs:
             if len(self._programs) == PROGRAMS_KEPT:
                 del self._programs[next(iter(self._programs))]
-            self._programs[key] = in_arena(partial(_StepProgram, self, self._plans[name], frames, blocks))
+            self._programs[key] = in_arena(partial(_StepProgram, self, self._plans[name], frames, open_keys))
         return self._programs[key]
