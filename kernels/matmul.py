@@ -10,10 +10,10 @@ from .functions import gelu
 from .isa import LANES, PANEL, STRIP
 from .memory import LINE, fill, load, load_some, prefetch, store, store_some
 from .native import Floats, Pointer, ceil_div, inline, kernel
-from .operands import GRAIN, INT8, pack_panel, panel_block_words, strip_block_words
+from .operands import GRAIN, INT8, INT16, int8_as_int16, pack_panel, panel_block_words, strip_block_words
 from .rows import Strips
 from .tile import TILE, multiply_add
-from .weights import Weights, block_words, stored_block, widen_grain
+from .weights import BYTE, Weights, block_words, stored_block, widen_grain
 
 CHUNK_WORDS = 9 * 1024
 MOST_STRIPS = 256
@@ -72,6 +72,9 @@ def _add_centre(bias: Floats, centre: Floats, grain: Floats) -> None:
 def _prepare_block(job: Matmul, out: Floats, panel: int, start: int, bias: Floats, wide: Floats) -> None:
     """Pack one block of weights into `out`, unless they are stored that way, and add its share of the centre."""
     format, block = job.strips.format, job.strips.block
+    if format == INT16 and job.weights.storage == BYTE and not job.centred and job.weights.block % block == 0:
+        int8_as_int16(out, stored_block(job.weights, panel, start), start % job.weights.block, block)
+        return
     if job.centred or format != INT8:
         for depth in range(0, block, GRAIN):
             grain = wide + (0 if format == INT8 else depth * PANEL)

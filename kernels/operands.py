@@ -152,3 +152,18 @@ def unpack_int8_grain(values: Floats, block: Floats, start: int) -> None:
             for index in range(INT8):
                 depth = first_depth(INT8, step) + index * LANES
                 store(values + depth * PANEL + column, to_float(signed_byte(words, index)) * unit)
+
+
+@inline
+def int8_as_int16(out: Floats, block: Floats, start: int, depth: int) -> None:
+    """Depths `start` to `start + depth` of an int8 panel block, as an int16 one with the same integers and scales."""
+    for column in range(0, PANEL, LANES):
+        store(out + column, load(block + column))
+    for step in range(depth // INT8):
+        source = block + PANEL_HEADER + (start // INT8 + step) * PANEL
+        place = out + PANEL_HEADER + (step + (step & -LANES)) * PANEL
+        for column in range(0, PANEL, LANES):
+            words = load_words(source + column)
+            for half in range(2):
+                low, high = signed_byte(words, 2 * half), signed_byte(words, 2 * half + 1)
+                store(place + half * LANES * PANEL + column, (low + 0x8000 + (high << 16)) ^ 0x8000)

@@ -38,10 +38,11 @@ def test_any_choice_of_taps_survives_the_rewrites_and_the_kernels(seed):
     names = tuple(np.random.default_rng(seed).choice(list(MODEL.graph.named), 1 + seed % 5, replace=False))
     graph = MODEL.graph.select(names)
     expected, fused = reference(graph, FEEDS), reference(fuse(graph), FEEDS)
-    computed = make_runtime(MODEL.graph, "accurate", "cpu", 2).run(FEEDS, names)
+    computed, fast = (make_runtime(MODEL.graph, p, "cpu", 2).run(FEEDS, names) for p in ("accurate", "fast"))
     for name in names:
         assert error(fused[name], expected[name]) < 1e-14
         assert error(computed[name], expected[name]) < 1e-3
+        assert error(fast[name], expected[name]) < 3e-2
 
 
 @pytest.mark.parametrize("frames", [1, 2, 3, 36, 37])

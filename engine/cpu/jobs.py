@@ -38,7 +38,8 @@ def product(
     threads: int,
 ) -> list[Job]:
     rotated = weights.storage == BYTE
-    format = arithmetic.format
+    # A tap inside a block can move a product's site, but its weights stay as they were first stored.
+    format = min(arithmetic.format, Format.INT8 if rotated else Format.INT16)
     block = weights.block if format == Format.INT8 else block_size(weights.depth, arithmetic.block, GRAIN)
     words = arena.take(rows.strips_words(source.length, format, weights.depth, block))
     strips = rows.Strips(words, source.length, format, weights.depth, block)
