@@ -42,14 +42,14 @@ def converted(name: str) -> str:
     return str(folder)
 
 
-def faster_whisper(name: str, threads: int) -> dict[str, Transcriber]:
+def faster_whisper(name: str, threads: int, beams: int) -> dict[str, Transcriber]:
     from faster_whisper import WhisperModel
 
     def transcriber(model: Any) -> Transcriber:
         def transcribe(samples: np.ndarray, seconds: list[float]) -> str:
             watched = copy.copy(model)
             watched.encode = timed(model.encode, seconds)
-            return "".join(segment.text for segment in watched.transcribe(samples, language="en")[0])
+            return "".join(segment.text for segment in watched.transcribe(samples, "en", beam_size=beams)[0])
 
         return transcribe
 
@@ -60,7 +60,7 @@ def faster_whisper(name: str, threads: int) -> dict[str, Transcriber]:
     return {label: transcriber(model) for label, model in models.items()}
 
 
-def transformers(name: str, threads: int) -> dict[str, Transcriber]:
+def transformers(name: str, threads: int, beams: int) -> dict[str, Transcriber]:
     import torch
     from transformers import pipeline
 
@@ -71,7 +71,7 @@ def transformers(name: str, threads: int) -> dict[str, Transcriber]:
     def transcriber(forward: Callable[..., Any]) -> Transcriber:
         def transcribe(samples: np.ndarray, seconds: list[float]) -> str:
             module.forward = timed(forward, seconds)
-            options = {"language": "en", "num_beams": 1}
+            options = {"language": "en", "num_beams": beams}
             return str(recogniser(samples, return_timestamps=True, generate_kwargs=options)["text"])
 
         return transcribe
@@ -118,13 +118,14 @@ def main() -> None:
     parser.add_argument("--audio", type=Path, nargs="+", default=[SAMPLE], help="English speech, joined end to end")
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
     parser.add_argument("--threads", type=int, default=default_threads())
+    parser.add_argument("--beams", type=int, default=5, help="5 is both libraries' default")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
     samples = np.concatenate([melenc.load_audio(path) for path in args.audio])
     for name in args.models:
         for library in args.libraries:
-            rows = race(LIBRARIES[library](name, args.threads), samples, args.rounds)
+            rows = race(LIBRARIES[library](name, args.threads, args.beams), samples, args.rounds)
             print_table(f"{name} in {library}, {len(samples) / SAMPLE_RATE:.0f} s, {args.threads} threads", rows)
 
 
