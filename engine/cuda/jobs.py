@@ -1,0 +1,80 @@
+"""Kernel launches for each kind of work."""
+
+from types import ModuleType
+
+import numpy as np
+
+from ...kernels.cuda import attention, matmul, rows
+from ...kernels.cuda.layout import CHUNK, FLOAT, HALF, PATCH_ROWS, SLAB, SPLIT, Matrix
+from ...kernels.cuda.rows import Clips, Spans
+from ...kernels.functions import LOG2_E
+from ...kernels.native import ceil_div, round_up
+from ..errors import MelencError
+from ..masks import Mask, key_ranges
+from .constants import Weights
+from .gpu import Launch
+from .memory import Heap
+from .tilings import attention_tiling, product_tiling, task_count, tile_count, tile_map
+
+HEAD_SIZES = (64, 128)
+
+
+class Jobs:
+    """Collects launches. Products and attention read operands in `format`, which is HALF or SPLIT."""
+
+    def __init__(self, isa: ModuleType, format: int, heap: Heap) -> None:
+        self.isa, self.format, self.heap = isa, format, heap
+        self.launches: list[Launch] = []
+        self._multiprocessors = heap.gpu.multiprocessors
+        self._ranges: dict[tuple[Mask | None, int], int] = {}
+
+    def normalise(self, x: Matrix, width: int, gain: Matrix, shift: Matrix, epsilon: float, out: Matrix) -> None:
+        job = rows.Normalise(x.address, gain.address, shift.address, float(epsilon), out)
+        self.launches.append(Launch(rows.normalise(self.isa, width), ceil_div(out.rows, rows.NORM_ROWS), job))
+
+    def gather(self, x: Matrix, clips: Clips, spans: Spans, out: Matrix) -> None:
+        """If x holds only one clip, all of the result's clips come from it."""
+        job = rows.Gather(x, clips, clips.rows * (x.rows > clips.rows), spans, out.rows // clips.number, out)
+        self.launches.append(Launch(rows.gather(self.isa), ceil_div(out.rows * out.columns, 4 * rows.THREADS), job))
+
+    def product(self, x: Matrix, weights: Weights, gelu: bool, out: Matrix) -> None:
+        terms = 1 + (x.format == SPLIT) + (weights.matrix.format == SPLIT)
+        tiling = product_tiling(self.isa, out, terms * x.columns, self._multiprocessors)
+        tiled = (x, matmul.TILE_ROWS), (weights.matrix, tiling.columns // tiling.blocks), (out, PATCH_ROWS)
+        maps = b"".join(tile_map(self.isa, *pair) for pair in tiled)
+        job = matmul.Product(x.columns, terms, weights.bias, weights.scale, gelu, out)
+        blocks = min(tile_count(tiling, out), self._multiprocessors // tiling.blocks * tiling.blocks)
+        self.launches.append(Launch(matmul.matmul(self.isa, tiling), blocks, job, maps))
+
+    def attention(
+        self, qkv: Matrix, clips: Clips, heads: int, size: int, scale: float, mask: Mask | None, out: Matrix
+    ) -> None:
+        """qkv may be an operand already if the heads have one of HEAD_SIZES. Others are padded with zeros."""
+        if size > HEAD_SIZES[-1]:
+            raise MelencError(f"the GPU's attention takes heads of up to {HEAD_SIZES[-1]} values, not {size}")
+        if not scale > 0:
+            raise MelencError(f"the GPU's attention needs a positive scale, not {scale}")
+        spacing, operand, result = round_up(size, CHUNK), qkv, out
+        if qkv.format == FLOAT:
+            operand = self.heap.take(qkv.rows, 3 * heads * spacing, self.format)
+            self.gather(qkv, clips, Spans(3 * heads, size, spacing, column_step=size), operand)
+        if spacing != size:
+            result = self.heap.take(out.rows, heads * spacing, FLOAT)
+        self._attend(operand, clips, heads, spacing, scale, mask, result)
+        if result is not out:
+            self.gather(result, clips, Spans(heads, size, size, column_step=spacing), out)
+            self.heap.release(result)
+        if operand is not qkv:
+            self.heap.release(operand)
+
+    def _attend(
+        self, qkv: Matrix, clips: Clips, heads: int, size: int, scale: float, mask: Mask | None, out: Matrix
+    ) -> None:
+        all_heads, parts = clips.number * heads, 1 if self.format == HALF else 2
+        tiling = attention_tiling(self.isa, size, parts, all_heads, clips.rows, self._multiprocessors)
+        if (mask, clips.rows) not in self._ranges:
+            self._ranges[mask, clips.rows] = self.heap.upload(np.stack(key_ranges(mask, clips.rows), axis=1))
+        maps = tile_map(self.isa, qkv, tiling.groups * SLAB) + tile_map(self.isa, qkv, tiling.keys)
+        job = attention.Attention(clips, self._ranges[mask, clips.rows], heads, float(scale) * LOG2_E, out)
+        blocks = min(task_count(tiling, all_heads, clips.rows), self._multiprocessors * tiling.resident)
+        self.launches.append(Launch(attention.attention(self.isa, tiling), blocks, job, maps))

@@ -1,0 +1,86 @@
+"""Which tiles a kernel should work in, and the maps by which it finds them."""
+
+import ctypes
+from types import ModuleType
+
+import numpy as np
+from cuda.bindings import driver
+
+from ...kernels.cuda import attention, hopper, matmul
+from ...kernels.cuda.layout import FLOAT, ROW_BYTES, SLAB, Matrix, row_bytes
+from ...kernels.native import ceil_div, round_up
+from .gpu import check
+
+MAP_BYTES = 128
+
+# Every GPU since Ampere has 99 KiB of shared memory for a block, and Hopper has 227.
+AMPERE_PRODUCT = matmul.Tiling(128, slots=3, teams=1)
+HOPPER_PRODUCTS = (
+    matmul.Tiling(64, slots=8, teams=1),
+    matmul.Tiling(128, slots=6, teams=1, blocks=2),
+    matmul.Tiling(128, slots=6, teams=2, blocks=2),
+    matmul.Tiling(192, slots=4, teams=2, blocks=2),
+)
+# Each with the microseconds that one wave of its tasks takes over 1500 keys.
+HOPPER_ATTENTIONS = {
+    attention.Tiling(64, 1, groups=1, keys=128, slots=3, query_slots=1, resident=2): 14.2,
+    attention.Tiling(64, 1, groups=3, keys=128, slots=4): 18.3,
+    attention.Tiling(64, 1, groups=4, keys=64, slots=6): 24.5,
+}
+HOPPER_SPLIT_ATTENTION = attention.Tiling(64, 2, groups=2, keys=128, slots=2)
+
+
+def tile_count(tiling: matmul.Tiling, out: Matrix) -> int:
+    return round_up(ceil_div(out.rows, matmul.TILE_ROWS), tiling.blocks) * ceil_div(out.columns, tiling.columns)
+
+
+def product_tiling(isa: ModuleType, out: Matrix, depth: int, multiprocessors: int) -> matmul.Tiling:
+    def cost(tiling: matmul.Tiling) -> float:
+        """Fitted to an H100: wide tiles read less per product, and two teams hide all but the last tile's stores."""
+        waves = ceil_div(tile_count(tiling, out), multiprocessors)
+        stores = tiling.columns * 256 * (waves if tiling.teams == 1 else 1.5)
+        return waves * depth * max(tiling.columns + 16, 96) + stores
+
+    return min(HOPPER_PRODUCTS, key=cost) if isa is hopper else AMPERE_PRODUCT
+
+
+def task_count(tiling: attention.Tiling, heads: int, rows: int) -> int:
+    return heads * ceil_div(rows, tiling.groups * SLAB)
+
+
+def attention_tiling(
+    isa: ModuleType, size: int, parts: int, heads: int, rows: int, multiprocessors: int
+) -> attention.Tiling:
+    """`heads` counts those of all clips."""
+
+    def cost(tiling: attention.Tiling) -> float:
+        return ceil_div(task_count(tiling, heads, rows), multiprocessors * tiling.resident) * HOPPER_ATTENTIONS[tiling]
+
+    if isa is hopper and size == 64:
+        return min(HOPPER_ATTENTIONS, key=cost) if parts == 1 else HOPPER_SPLIT_ATTENTION
+    groups = 1 if size * parts > 128 else 2
+    return attention.Tiling(size, parts, groups, keys=64, slots=256 // (size * parts), query_slots=1)
+
+
+def tile_map(isa: ModuleType, matrix: Matrix, tile_rows: int) -> bytes:
+    """The description by which tiles of a matrix are loaded or stored. Tiles may reach past its last row."""
+    pitch, size = row_bytes(matrix), 4 if matrix.format >= FLOAT else 2
+    if isa is not hopper:
+        return np.array([matrix.address, pitch, matrix.rows, tile_rows], np.int64).tobytes().ljust(MAP_BYTES, b"\0")
+    wide, narrow = driver.cuuint64_t, driver.cuuint32_t
+    encoded = check(
+        driver.cuTensorMapEncodeTiled(
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_FLOAT{8 * size}"),
+            2,
+            matrix.address,
+            [wide(pitch // size), wide(matrix.rows)],
+            [wide(pitch)],
+            [narrow(ROW_BYTES // size), narrow(tile_rows)],
+            [narrow(1), narrow(1)],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
+        )
+    )
+    return ctypes.string_at(encoded.getPtr(), MAP_BYTES)

@@ -1,0 +1,84 @@
+"""Ampere and every later GPU: what `hopper` offers, from cp.async, ldmatrix and mma. Products finish at once."""
+
+from collections.abc import Callable
+
+from numba import cuda
+from numba.cuda import types
+
+from .layout import ROW_BYTES, Matrix, store_patch, swizzled
+from .ptx import GROUP, Registers, device, instruction, lane_index, nothing, thread_index
+
+SUFFIX, STARTS_EARLY = "", False
+LOADERS, STAGE_BYTES = GROUP, 0
+
+follow_predecessor = open_map = prefetch_tile = finish_storing = publish_barriers = nothing
+begin_products = commit_products = wait_for_products = wait_for_earlier_products = nothing
+load_tile_for_pair = arrive_in_block = sync_pair = nothing  # blocks never pair
+
+wait = instruction("{ .reg .pred p; L: mbarrier.test_wait.parity.shared.b64 p, [$0], $1; @!p bra L; }", "r r")
+announce = instruction("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r r")
+finish_loading = instruction("cp.async.wait_all;")
+
+_read_map = instruction("ld.v2.u64 {$0, $1}, [$2];", "=l =l l", pure=True)
+_copy = instruction("cp.async.cg.shared.global [$0], [$1], 16, $2;", "r l r")
+_load_square = instruction("ldmatrix.sync.aligned.m8n8.x4.shared.b16 $0, [$1];", "=r*4 r")
+_load_transposed = instruction("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 $0, [$1];", "=r*4 r")
+_mma = instruction(
+    "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {$0, $1, $2, $3}, $4, {$5, $6}, {$7, $8, $9, $10};",
+    "=f =f =f =f r*4 r r f f f f",
+    pure=True,
+)
+
+
+def trade_registers(groups: int, blocks: int) -> tuple[Callable[[], None], Callable[[], None]]:
+    return nothing, nothing
+
+
+@device
+def load_tile(tile: int, barrier: int, tile_map: int, row: int, column: int) -> None:
+    """A map is four 64-bit words: the matrix's address, its bytes to a row, its rows, and a tile's rows."""
+    (address, pitch), (rows, tile_rows) = _read_map(tile_map), _read_map(tile_map + 16)
+    thread = thread_index() & (GROUP - 1)
+    for at in range(thread >> 3, tile_rows, GROUP // 8):
+        source = address + min(row + at, rows - 1) * pitch + 2 * column + 16 * (thread & 7)
+        _copy(swizzled(tile, at, thread & 7), source, 16 if row + at < rows else 0)  # the rest is filled with zeros
+
+
+@device
+def send_patch(out: Matrix, out_map: int, stage: int, sent: Registers, row: int, column: int, sums: Registers) -> None:
+    store_patch(out, row, column, sums)
+
+
+@device
+def _add_product(sums: Registers, at: int, left: Registers, right: Registers) -> None:
+    """Add the product of two 16 × 16 squares to eight sums."""
+    for half in range(2):
+        i = at + 4 * half
+        sums[i], sums[i + 1], sums[i + 2], sums[i + 3] = _mma(
+            left, right[2 * half], right[2 * half + 1], sums[i], sums[i + 1], sums[i + 2], sums[i + 3]
+        )
+
+
+def product(columns: int, *, fresh: bool = False) -> Callable[[Registers, int, int], None]:
+    @device
+    def multiply(sums: Registers, left: int, right: int) -> None:
+        rows, others = cuda.local.array(4, types.int32), cuda.local.array(4, types.int32)
+        lane, warp = lane_index(), (thread_index() >> 5) & 3
+        for i in range(columns // 2 if fresh else 0):
+            sums[i] = 0
+        for step in range(4):
+            _load_square(rows, swizzled(left, 16 * warp + (lane & 15), 2 * step + (lane >> 4)))
+            square = swizzled(right, (lane & 7) + 8 * (lane >> 4), 2 * step + ((lane >> 3) & 1))
+            for j in range(columns // 16):
+                _load_square(others, square + 16 * j * ROW_BYTES)
+                _add_product(sums, 8 * j, rows, others)
+
+    return multiply
+
+
+@device
+def weigh(sums: Registers, weights: Registers, tile: int, step: int) -> None:
+    values, lane = cuda.local.array(4, types.int32), lane_index()
+    for j in range(4):
+        _load_transposed(values, swizzled(tile, lane & 15, 2 * j + (lane >> 4)) + 16 * step * ROW_BYTES)
+        _add_product(sums, 8 * j, weights, values)

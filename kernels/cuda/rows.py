@@ -1,0 +1,177 @@
+"""The kernels that only stream rows: layer norm, gathering a product's operand, and copying in and out."""
+
+from types import ModuleType
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numba import cuda
+from numba.cuda.types import float32
+
+from . import ptx
+from .build import Kernel, template
+from .layout import CHUNK, Matrix, store_run
+from .ptx import WARP, device, divide
+
+THREADS, NORM_ROWS = 256, 4
+FLOAT_TYPES = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
+
+
+class Clips(NamedTuple):
+    """A matrix's rows as clips. With T mel frames, a clip's first (T + offset) // divisor rows are real."""
+
+    number: int
+    rows: int
+    frames: int  # the address of each clip's T
+    offset: int
+    divisor: int  # 0 if all rows are real
+
+
+@device
+def length_of(clips: Clips, clip: int) -> int:
+    if clips.divisor == 0:
+        return clips.rows
+    return divide(max(ptx.load_int(clips.frames + 4 * clip) + clips.offset, 0), clips.divisor)[0]
+
+
+class Normalise(NamedTuple):
+    x: int  # float32, of the result's shape
+    gain: int
+    shift: int
+    epsilon: float
+    out: Matrix
+
+
+@device
+def _warp_sum(value: float) -> float:
+    for step in range(5):
+        value += ptx.swap_floats(value, 1 << step)
+    return value
+
+
+@template
+def normalise(isa: ModuleType, width: int) -> Kernel:
+    """A warp keeps a row in registers, so the variance is that of the deviations."""
+    columns, runs = -(-width // CHUNK) * CHUNK, -(-width // (4 * WARP))
+
+    @device
+    def load_row(values: ptx.Registers, address: int) -> None:
+        for run in range(runs):
+            column = 4 * (run * WARP + ptx.lane_index())
+            values[run, 0] = values[run, 1] = values[run, 2] = values[run, 3] = 0
+            if column < columns:
+                ptx.load_four(values[run], address + 4 * column)
+
+    def normalise(job: Normalise) -> None:
+        x = cuda.local.array((runs, 4), float32)
+        gain, shift = cuda.local.array((runs, 4), float32), cuda.local.array((runs, 4), float32)
+        row, lane = ptx.block_index() * NORM_ROWS + ptx.warp_index(), ptx.lane_index()
+        load_row(gain, job.gain)
+        load_row(shift, job.shift)
+        isa.follow_predecessor()
+        if row >= job.out.rows:
+            return
+        load_row(x, job.x + 4 * row * columns)
+        total, squares = float32(0), float32(0)
+        for run in range(runs):
+            total += (x[run, 0] + x[run, 1]) + (x[run, 2] + x[run, 3])
+        mean = _warp_sum(total) * float32(1 / width)
+        for run in range(runs):
+            for i in range(4):
+                x[run, i] = x[run, i] - mean if 4 * (run * WARP + lane) + i < width else float32(0)
+                squares += x[run, i] * x[run, i]
+        factor = ptx.reciprocal_root(_warp_sum(squares) * float32(1 / width) + float32(job.epsilon))
+        for run in range(runs):
+            for i in range(4):
+                x[run, i] = x[run, i] * factor * gain[run, i] + shift[run, i]
+            if 4 * (run * WARP + lane) < columns:
+                store_run(job.out, row, 4 * (run * WARP + lane), x[run])
+
+    return Kernel(isa, normalise, NORM_ROWS * WARP)
+
+
+class Spans(NamedTuple):
+    """A gathered row is `number` spans of `size` values: a convolution's taps, or attention's heads."""
+
+    number: int
+    size: int
+    spacing: int  # of the spans in the result, with zeros between
+    row_step: int = 0  # from one span to the next in the source
+    column_step: int = 0
+    stride: int = 1  # from one result row to the next in the source
+    first_row: int = 0
+
+
+class Gather(NamedTuple):
+    x: Matrix  # float32; rows outside a clip read as zeros
+    clips: Clips
+    clip_step: int  # the source's rows from one clip to the next: 0 if all share it
+    spans: Spans
+    rows: int  # of one clip in the result
+    out: Matrix
+
+
+@template
+def gather(isa: ModuleType) -> Kernel:
+    def gather(job: Gather) -> None:
+        """A thread makes four values."""
+        values, spans = cuda.local.array(4, float32), job.spans
+        row, run = divide(ptx.block_index() * THREADS + ptx.thread_index(), job.out.columns >> 2)
+        isa.follow_predecessor()
+        if row >= job.out.rows:
+            return
+        clip, frame = divide(row, job.rows)
+        span, at = divide(4 * run, spans.spacing)
+        length = length_of(job.clips, clip)
+        for i in range(4):
+            source = spans.first_row + frame * spans.stride + span * spans.row_step
+            values[i] = 0
+            if span < spans.number and at < spans.size and 0 <= source < length:
+                index = (clip * job.clip_step + source) * job.x.columns + span * spans.column_step + at
+                values[i] = ptx.load_float(job.x.address + 4 * index)
+            span, at = (span + 1, 0) if at + 1 == spans.spacing else (span + 0, at + 1)
+        store_run(job.out, row, 4 * run, values)
+
+    return Kernel(isa, gather, THREADS)
+
+
+class Strided(NamedTuple):
+    address: int
+    dtype: int  # an index into FLOAT_TYPES
+    rows: int
+    columns: int
+    row_step: int  # in bytes
+    column_step: int
+
+
+class Copy(NamedTuple):
+    x: Strided
+    out: Matrix  # float32 with any number of columns; what x does not cover becomes zero
+    limit: float
+    report: int  # where to leave a value that is NaN or beyond ±limit, or 0
+    frames: int
+    note: int  # where to write `frames`, or 0
+
+
+@template
+def copy(isa: ModuleType) -> Kernel:
+    def copy(job: Copy) -> None:
+        index, x = ptx.block_index() * THREADS + ptx.thread_index(), job.x
+        row, column = divide(index, job.out.columns)
+        isa.follow_predecessor()
+        value, source = float32(0), x.address + row * x.row_step + column * x.column_step
+        if row < x.rows and column < x.columns:
+            if x.dtype == 0:
+                value = ptx.load_half(source)
+            elif x.dtype == 1:
+                value = ptx.load_bfloat(source)
+            else:
+                value = ptx.load_float(source) if x.dtype == 2 else ptx.load_double(source)
+        if job.report and not abs(value) <= float32(job.limit):
+            ptx.store_float(job.report, value)
+        if row < job.out.rows:
+            ptx.store_float(job.out.address + 4 * index, value)
+        if index == 0 and job.note:
+            ptx.store_int(job.note, job.frames)
+
+    return Kernel(isa, copy, THREADS)

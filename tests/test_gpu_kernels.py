@@ -1,0 +1,124 @@
+"""The GPU's kernels on the CPU's table of cases, and on shapes large enough for every tiling."""
+
+import kernel_cases as cases
+import numpy as np
+import pytest
+from conftest import error
+from gpus import INSTRUCTION_SETS, GuardedHeap, needs_gpu
+from kernel_cases import normal
+
+from melenc.engine import ops
+from melenc.engine.cuda.constants import upload_weights
+from melenc.engine.cuda.jobs import Jobs
+from melenc.engine.masks import Blocks
+from melenc.kernels.cuda.layout import ADD, FLOAT, HALF, SPLIT
+from melenc.kernels.cuda.rows import Clips, Spans
+
+pytestmark = needs_gpu
+
+# fp16 rounds by 2e-4 on average. Split operands leave what the tensor cores lose by truncating their sums.
+TOLERANCE = {HALF: 1e-3, SPLIT: 1e-5}
+seeds = pytest.mark.parametrize("seed", range(12))
+
+
+@pytest.fixture(params=[(isa, format) for isa in INSTRUCTION_SETS for format in ("HALF", "SPLIT")], ids="-".join)
+def jobs(request):
+    heap = GuardedHeap()
+    with heap.gpu.turn():
+        yield Jobs(INSTRUCTION_SETS[request.param[0]], {"HALF": HALF, "SPLIT": SPLIT}[request.param[1]], heap)
+
+
+def result_of(jobs, out, width):
+    while jobs.launches:
+        jobs.heap.gpu.launch(*jobs.launches.pop(0))
+    return jobs.heap.output(out, width)
+
+
+def multiply(jobs, x, matrix, bias=None, gelu=False, residual=None, spans=None, rows=None, format=FLOAT):
+    heap, rows = jobs.heap, rows or len(x)
+    weights = upload_weights(heap, matrix, np.zeros(len(matrix)) if bias is None else bias, jobs.format == SPLIT)
+    operand = heap.take(rows, matrix.shape[1], jobs.format)
+    jobs.gather(heap.input(x), Clips(1, len(x), 0, 0, 0), spans or Spans(1, x.shape[1], x.shape[1]), operand)
+    out = heap.take(rows, len(matrix), format) if residual is None else heap.input(residual)
+    jobs.product(operand, weights, gelu, out if residual is None else out._replace(format=ADD))
+    return result_of(jobs, out, len(matrix))
+
+
+def attend(jobs, qkv, heads, scale, mask, lengths=None, format=FLOAT):
+    heap, lengths, width = jobs.heap, lengths or [len(qkv)], qkv.shape[1] // 3
+    clips = Clips(len(lengths), len(qkv) // len(lengths), heap.upload(np.int32(lengths)), 0, 1)
+    out = heap.take(len(qkv), width, format)
+    jobs.attention(heap.input(qkv), clips, heads, width // heads, scale, mask, out)
+    return result_of(jobs, out, width)
+
+
+@seeds
+def test_linear_with_epilogues(jobs, seed):
+    case = cases.linear(np.random.default_rng(seed))
+    format = jobs.format if seed % 2 else FLOAT
+    result = multiply(jobs, case.x, case.matrix, case.bias, case.gelu, case.residual, format=format)
+    assert error(result, case.expected) < TOLERANCE[jobs.format]
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1500, 1280, 1280), (1500, 320, 5120), (1401, 64, 3840), (9000, 448, 1350)]
+)
+def test_products_of_many_tiles_repeat_their_bits(jobs, rows, depth, columns):
+    rng = np.random.default_rng(0)
+    x, matrix, bias = normal(rng, rows, depth), np.float16(normal(rng, columns, depth) / 30), normal(rng, columns)
+    first, second = (multiply(jobs, x, matrix, bias, gelu=True, format=jobs.format) for _ in range(2))
+    assert error(first, ops.gelu.evaluate(x @ np.float64(matrix).T + bias)) < TOLERANCE[jobs.format]
+    assert np.array_equal(first, second)
+
+
+@pytest.mark.parametrize("size", [1e-9, 1.0, 1e6])
+def test_weights_beyond_fp16(jobs, size):
+    rng = np.random.default_rng(0)
+    x, matrix, bias = normal(rng, 70, 200), np.float32(normal(rng, 100, 200) * size), normal(rng, 100) * size
+    assert error(multiply(jobs, x, matrix, bias), x @ np.float64(matrix).T + bias) < TOLERANCE[jobs.format]
+
+
+@seeds
+def test_convolution(jobs, seed):
+    case = cases.convolution(np.random.default_rng(seed), seed)
+    columns, taps, channels = case.weight.shape
+    spans = Spans(taps, channels, channels, row_step=1, stride=case.stride, first_row=-case.padding[0])
+    result = multiply(jobs, case.x, case.weight.reshape(columns, -1), spans=spans, rows=len(case.expected))
+    assert error(result, case.expected) < TOLERANCE[jobs.format]
+
+
+def test_gelu_is_the_erf_form_everywhere(jobs):
+    x = np.float64(np.float16([*np.linspace(-12, 12, 4001), -6e4, 6e4]))[:, None]
+    result = multiply(jobs, x, np.ones((1, 1), np.float16), gelu=True)
+    np.testing.assert_allclose(result, ops.gelu.evaluate(x), rtol=2e-7, atol=1e-6)
+
+
+@seeds
+def test_attention(jobs, seed):
+    case = cases.attention(np.random.default_rng(seed), seed)
+    result = attend(jobs, case.qkv, case.heads, case.scale, case.mask, format=jobs.format if seed % 2 else FLOAT)
+    assert error(result, case.expected) < TOLERANCE[jobs.format]
+
+
+def test_attention_with_huge_scores_picks_the_best_key(jobs):
+    case = cases.attention_with_huge_scores(np.random.default_rng(0))
+    assert error(attend(jobs, case.qkv, case.heads, case.scale, None), case.expected) < TOLERANCE[jobs.format]
+
+
+@pytest.mark.parametrize("mask", [None, Blocks(50), Blocks(100, left=0)], ids=str)
+def test_attention_over_many_clips_of_their_own_lengths(jobs, mask):
+    lengths, heads = [700, 1, 333, 96, 699, 257], 12
+    qkv = normal(np.random.default_rng(0), len(lengths), 700, 3 * heads * 64)
+    results = attend(jobs, np.concatenate(qkv), heads, 0.125, mask, lengths).reshape(len(lengths), 700, -1)
+    assert np.isfinite(results).all()
+    for clip, result, length in zip(qkv, results, lengths, strict=True):
+        expected = ops.attention.evaluate(*np.split(clip[:length], 3, axis=1), heads, 0.125, mask)
+        assert error(result[:length], expected) < TOLERANCE[jobs.format]
+
+
+@seeds
+def test_layer_norm_with_a_large_offset(jobs, seed):
+    case, heap = cases.layer_norm_with_a_large_offset(np.random.default_rng(seed)), jobs.heap
+    out, width = heap.take(*case.x.shape, jobs.format if seed % 2 else FLOAT), case.x.shape[1]
+    jobs.normalise(heap.input(case.x), width, heap.input(case.gain), heap.input(case.shift), case.epsilon, out)
+    assert error(result_of(jobs, out, width), case.expected) < (TOLERANCE[HALF] if out.format == HALF else 3e-6)
