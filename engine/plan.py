@@ -10,6 +10,8 @@ from .graph import Graph, Node, placeholder
 from .masks import Blocks, Mask
 from .rewrite import masked
 
+OPS_WITH_KERNELS = (dense, packed_attention, ops.layer_norm)  # any other node runs its NumPy definition
+
 Role = Literal["stem", "qkv", "attention", "out", "up", "down", "other"]
 
 

@@ -1,22 +1,25 @@
 """`Encoder.encode_audio`: audio of any length, window by window."""
 
-from collections.abc import Generator
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from .ahead import Ahead
-from .arrays import check_values
 from .audio import SAMPLE_RATE, Audio, stream_audio
 from .collectors import GrowingArray, Mean
 from .engine.errors import MelencError
 from .engine.masks import FirstKeys
+from .engine.runtime import run_each
 from .engine.shapes import Time, concrete
 from .mel import HOP
 from .models.model import Model
+from .spectra import log_power_for
 from .tracing import Taps, tap_names
 from .windows import Framing, Window, mel_per_file, mel_per_window
 
@@ -79,7 +82,10 @@ def audio_windows(
     encoder: "Encoder", audio: Audio, options: Options, sample_rate: int = SAMPLE_RATE
 ) -> Generator[Window, None, None]:
     fewest = encoder.max_frames if options.pad else FRAMES_PER_SECOND // encoder.frame_rate
-    framing, threads = Framing(encoder.n_mels, encoder.max_frames, fewest), helper_count(encoder)
+    framing, threads = (
+        Framing(encoder.n_mels, encoder.max_frames, fewest, log_power_for(encoder)),
+        helper_count(encoder),
+    )
     with closing(stream_audio(audio, sample_rate)) as pieces:
         if options.mel == "window":
             yield from mel_per_window(pieces, framing, threads)
@@ -91,16 +97,27 @@ def read_ahead(encoder: "Encoder", windows: Generator[Window, None, None]) -> Ah
     return Ahead(windows, WINDOWS_AHEAD if helper_count(encoder) else 0)
 
 
-def window_rows(encoder: "Encoder", window: Window, names: tuple[str, ...], trim: bool) -> dict[str, np.ndarray]:
-    """The rows that a window adds to each tap: the frames that cover audio, or else itself as one row."""
-    check_values(window.mel)
-    model = encoder.model
-    is_masked = model.masks_padding and window.heard < window.mel.shape[1]
-    mask = FirstKeys(tap_shape(model, "stem", window.heard)[0]) if is_masked else None
-    values = encoder.runtime.run({"mel": window.mel.T}, names, mask)
-    return {
-        name: values[name][: tap_shape(model, name, window.heard)[0]] if trim else values[name][None] for name in names
-    }
+def window_rows(
+    encoder: "Encoder", windows: Iterable[Window], names: tuple[str, ...], trim: bool
+) -> Iterator[dict[str, np.ndarray]]:
+    """The rows that each window adds to each tap: the frames that cover audio, or else itself as one row.
+
+    A GPU works on later windows meanwhile, so the rows are valid only until the next are asked for.
+    """
+    model, heard = encoder.model, deque[int]()
+
+    def mask_of(window: Window) -> FirstKeys | None:
+        is_masked = model.masks_padding and window.heard < window.mel.shape[1]
+        return FirstKeys(tap_shape(model, "stem", window.heard)[0]) if is_masked else None
+
+    def feeds(window: Window) -> dict[str, np.ndarray]:
+        heard.append(window.heard)
+        return {"mel": window.mel.T}
+
+    for mask, alike in groupby(windows, mask_of):
+        for values in run_each(encoder.runtime, map(feeds, alike), names, mask, model.max_frames):
+            frames = heard.popleft()
+            yield {name: x[: tap_shape(model, name, frames)[0]] if trim else x[None] for name, x in values.items()}
 
 
 def encode_audio(
@@ -114,8 +131,8 @@ def encode_audio(
 
     collectors = {name: collector(tap_shape(encoder.model, name)) for name in names}
     with closing(read_ahead(encoder, audio_windows(encoder, audio, options, sample_rate))) as windows:
-        for window in windows:
-            for name, rows in window_rows(encoder, window, names, options.trim).items():
+        for taps_rows in window_rows(encoder, windows, names, options.trim):
+            for name, rows in taps_rows.items():
                 collectors[name].add(rows)
     results = {name: collectors[name].result() for name in names}
     return results["output"] if taps is None else results

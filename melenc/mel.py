@@ -1,6 +1,7 @@
 """Whisper's log-mel spectrogram."""
 
 import functools
+from collections.abc import Callable
 from numbers import Integral
 
 import numpy as np
@@ -39,7 +40,9 @@ def log_mel(audio: Audio, n_mels: int = 80, *, sample_rate: int = SAMPLE_RATE, p
     return window_mel(samples, n_mels, WINDOW_FRAMES * HOP if pad else len(samples))
 
 
-def window_mel(samples: np.ndarray, n_mels: int, length: int) -> np.ndarray:
+def window_mel(
+    samples: np.ndarray, n_mels: int, length: int, power_of: Callable[..., np.ndarray] | None = None
+) -> np.ndarray:
     """The log-mel of checked samples, padded with silence to `length`."""
     frames = frame_count(length)
     if frames == 0:
@@ -47,7 +50,7 @@ def window_mel(samples: np.ndarray, n_mels: int, length: int) -> np.ndarray:
     whole = samples if len(samples) == length else np.pad(samples, (0, length - len(samples)))
     padded = np.pad(whole, FFT_SIZE // 2, "reflect")
     sounding = min(frames, frame_count(len(samples) + FFT_SIZE // 2) + 1)
-    power = log_power(padded[: (sounding - 1) * HOP + FFT_SIZE], n_mels)
+    power = (power_of or log_power)(padded[: (sounding - 1) * HOP + FFT_SIZE], n_mels)
     if sounding < frames:
         power = np.pad(power, ((0, 0), (0, frames - sounding)), constant_values=np.log10(SMALLEST_POWER))
     return normalised(power, power.max())

@@ -9,6 +9,7 @@ import numpy as np
 
 from .ahead import mapped
 from .mel import FFT_SIZE, HOP, frame_count, log_power, normalised, window_mel
+from .spectra import LogPower
 
 EDGE = FFT_SIZE // 2  # the samples that a frame reads on each side of its centre
 SPOOL_BYTES = 16 << 20  # a file's mel goes to a temporary file beyond this
@@ -23,6 +24,7 @@ class Framing(NamedTuple):
     n_mels: int
     frames: int  # of a whole window
     fewest: int  # the frames to which a window is padded at least
+    power_of: LogPower = log_power
 
     def heard_and_padded(self, samples: int) -> tuple[int, int]:
         heard = -(-samples // HOP)
@@ -34,7 +36,7 @@ def mel_per_window(pieces: Iterable[np.ndarray], framing: Framing, threads: int)
 
     def window(samples: np.ndarray) -> Window:
         heard, frames = framing.heard_and_padded(len(samples))
-        return Window(window_mel(samples, framing.n_mels, frames * HOP), heard)
+        return Window(window_mel(samples, framing.n_mels, frames * HOP, framing.power_of), heard)
 
     yield from mapped(window, _regrouped(pieces, framing.frames * HOP), threads)
 
@@ -56,7 +58,7 @@ def mel_per_file(
             after = samples[::-1][1 : EDGE + 1]
         samples_and_after = np.pad(np.concatenate([samples, after]), (0, EDGE + 1 - len(after)))
         before = before if len(before) else samples_and_after[EDGE:0:-1]
-        power = log_power(np.concatenate([before, samples_and_after]), framing.n_mels)
+        power = framing.power_of(np.concatenate([before, samples_and_after]), framing.n_mels)
         kept = power[:, : frame_count(len(samples))]
         # faster-whisper drops the last frame only after it has taken the maximum.
         return kept, float((kept if pad_samples else power).max()), count

@@ -49,10 +49,10 @@ def accurate(site: Site, centring: bool) -> Arithmetic:
 
 
 def fast(site: Site, centring: bool) -> Arithmetic:
-    """Rotated int8, but int16 for the products of the first sixteenth that it would harm."""
+    """Rotated int8, but int16 for the products of the first tenth that it would harm."""
     if site.role == "attention" and not centring:
         return FLOAT32  # integer values share a scale across keys, so a later frame would alter an earlier one
-    if _is_early(site, 1 / 16) and site.role != "down":
+    if _is_early(site, 1 / 10) and site.role != "down":
         return Arithmetic(Format.INT16, 256, centring)
     if not centring:
         return Arithmetic(Format.INT16, 128)  # on int8 weights; uncentred int8 rows would err more than bf16

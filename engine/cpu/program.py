@@ -10,17 +10,15 @@ from ...kernels import rows
 from ...kernels.native import Job
 from .. import ops, reference
 from ..errors import MelencError
-from ..fused import Dense, Norm, dense, packed_attention
+from ..fused import Dense, Norm, packed_attention
 from ..graph import Node
-from ..plan import Plan, Step
+from ..plan import OPS_WITH_KERNELS, Plan, Step
 from ..shapes import concrete
 from . import jobs
 from .constants import Constants
 from .memory import Arena
 from .policy import Arithmetic, Policy
 from .threads import JobTable, Team
-
-OPS_WITH_KERNELS = (dense, packed_attention, ops.layer_norm)
 
 
 class Program:

@@ -10,11 +10,11 @@ from ...kernels.native import KERNELS, Job, compiled
 from ..fused import Dense, dense
 from ..graph import Graph
 from ..masks import Mask
-from ..plan import Plan, make_plan
+from ..plan import OPS_WITH_KERNELS, Plan, make_plan
 from .constants import Constants
 from .memory import Arena, aligned
 from .policy import Policy
-from .program import OPS_WITH_KERNELS, Program
+from .program import Program
 from .threads import Team
 
 PLANS_KEPT, PROGRAMS_KEPT = 16, 8

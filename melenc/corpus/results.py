@@ -90,8 +90,7 @@ class Recipe:
         names = tuple(dict.fromkeys(name for writer in writers for name in writer.names))
         trim = read_npy(path).ndim == 2 if is_mel(path) else self.options.trim  # a batch axis in, a batch axis out
         rows = None
-        for window in windows:
-            rows = window_rows(encoder, window, names, trim)
+        for rows in window_rows(encoder, windows, names, trim):
             for writer in writers:
                 writer.add(rows)
         if rows is None:
