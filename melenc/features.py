@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .ahead import Ahead
+from .arrays import check_values
 from .audio import SAMPLE_RATE, Audio, stream_audio
 from .collectors import GrowingArray, Mean
 from .engine.errors import MelencError
@@ -82,10 +83,8 @@ def audio_windows(
     encoder: "Encoder", audio: Audio, options: Options, sample_rate: int = SAMPLE_RATE
 ) -> Generator[Window, None, None]:
     fewest = encoder.max_frames if options.pad else FRAMES_PER_SECOND // encoder.frame_rate
-    framing, threads = (
-        Framing(encoder.n_mels, encoder.max_frames, fewest, log_power_for(encoder)),
-        helper_count(encoder),
-    )
+    framing = Framing(encoder.n_mels, encoder.max_frames, fewest, log_power_for(encoder))
+    threads = helper_count(encoder)
     with closing(stream_audio(audio, sample_rate)) as pieces:
         if options.mel == "window":
             yield from mel_per_window(pieces, framing, threads)
@@ -111,6 +110,7 @@ def window_rows(
         return FirstKeys(tap_shape(model, "stem", window.heard)[0]) if is_masked else None
 
     def feeds(window: Window) -> dict[str, np.ndarray]:
+        check_values(window.mel)
         heard.append(window.heard)
         return {"mel": window.mel.T}
 

@@ -10,6 +10,7 @@ from .engine.fused import dense, packed_attention
 from .engine.fusion import fuse
 from .engine.graph import Graph, Node, placeholder, stored
 from .engine.lifting import Lifting
+from .engine.plan import OPS_WITH_KERNELS
 from .engine.shapes import concrete
 from .loading import read_model
 from .models.coreml.bundle import Bundle, Source, is_coreml, read_bundle
@@ -72,7 +73,6 @@ def _inspection(
     weights: Counter[str],
     found: Model | Graph,
 ) -> Inspection:
-    from .engine.cpu.program import OPS_WITH_KERNELS  # imports Numba
 
     graph, frames = (found.graph, found.max_frames) if isinstance(found, Model) else (found, 0)
     after = _computed(fuse(graph))

@@ -31,6 +31,7 @@ def test_encode_mel_file(tmp_path, tiny, mel):
     [
         ([TINY, "text.wav", "-o", "out.npy"], "as audio"),
         ([TINY, "wide.npy", "-o", "out.npy"], "128 bins"),
+        ([TINY, "nan.npy", "-o", "out.npy"], "NaN"),
         ([TINY, "pickle.npy", "-o", "out.npy"], ".npy array"),
         ([TINY, "wide.npy", "-o", "wide.npy"], "also"),
         ([TINY, SAMPLE, "-o", "text.wav/out.npy"], "text.wav"),
@@ -42,6 +43,7 @@ def test_bad_input_prints_one_line_and_leaves_nothing(tmp_path, monkeypatch, cap
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.wav").write_text("words")
     np.save("wide.npy", np.zeros((128, 10)))
+    np.save("nan.npy", np.full((80, 10), np.nan))
     np.save("pickle.npy", np.array([{}]))
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert melenc("encode", *arguments) == 2

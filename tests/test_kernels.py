@@ -1,15 +1,16 @@
 """Seeded property tests of the kernels against the reference ops, in every format that this CPU has."""
 
+import kernel_cases as cases
 import numpy as np
 import pytest
 from conftest import error
 from harness import Harness
+from kernel_cases import normal
 
 from melenc.engine import ops
 from melenc.engine.cpu import constants, jobs
 from melenc.engine.cpu.policy import Arithmetic
 from melenc.engine.cpu.threads import Team
-from melenc.engine.masks import Blocks, FirstKeys
 from melenc.kernels import rows, weights
 from melenc.kernels.isa import Format
 
@@ -30,67 +31,50 @@ def multiply(x, matrix, arithmetic, bias=None, gelu=False, residual=None, thread
     return out
 
 
-def attend(qkv, heads, scale, arithmetic, threads=2, mask=None):
+def attend(case, arithmetic, threads=2):
     harness = Harness(threads)
-    out = harness.output(len(qkv), qkv.shape[1] // 3)
-    harness.run(jobs.self_attention(harness.input(qkv), heads, scale, mask, out, arithmetic.supported(), harness))
+    qkv, out = harness.input(case.qkv), harness.output(*case.expected.shape)
+    harness.run(jobs.self_attention(qkv, case.heads, case.scale, case.mask, out, arithmetic.supported(), harness))
     return out
-
-
-def normal(rng, *shape):
-    return np.float64(rng.standard_normal(shape, np.float32))
 
 
 @formats
 @seeds
 def test_linear_with_epilogues(format, seed):
     rng = np.random.default_rng(seed)
-    count, depth, columns = rng.choice([1, 5, 37, 450]), rng.choice([3, 64, 200, 1280]), rng.choice([9, 64, 150])
-    x, bias, residual = normal(rng, count, depth) + 0.5, normal(rng, columns), normal(rng, count, columns)
-    matrix = (normal(rng, columns, depth) / depth**0.5).astype(np.float16)
-    gelu, add, centred = rng.integers(2, size=3).astype(bool).tolist()
-    arithmetic = Arithmetic(format, int(rng.choice([64, 128, 640])), centred)
-    expected = ops.linear.evaluate(x, np.float64(matrix), bias)
-    expected = (ops.gelu.evaluate(expected) if gelu else expected) + add * residual
-    results = [multiply(x, matrix, arithmetic, bias, gelu, residual if add else None, threads) for threads in (1, 5)]
-    assert error(results[0], expected) < TOLERANCE[format]
+    case = cases.linear(rng)
+    arithmetic = Arithmetic(format, int(rng.choice([64, 128, 640])), centred=seed % 2 == 0)
+    results = [multiply(case.x, case.matrix, arithmetic, case.bias, case.gelu, case.residual, n) for n in (1, 5)]
+    assert error(results[0], case.expected) < TOLERANCE[format]
     assert np.array_equal(*results)
 
 
 @formats
 @seeds
 def test_convolution(format, seed):
-    rng = np.random.default_rng(seed)
-    frames, channels, taps, stride = rng.integers(3, 90), rng.choice([7, 80, 128]), rng.integers(1, 4), seed % 3 + 1
-    x, padding = normal(rng, frames, channels), tuple(rng.integers(0, 5, 2).tolist())
-    weight = normal(rng, 33, taps, channels).astype(np.float16)
-    expected = ops.conv.evaluate(x, np.float64(weight), 0, stride, padding)
-    layout = {"length": len(expected), "width": taps * channels, "stride": stride * channels}
+    case = cases.convolution(np.random.default_rng(seed), seed)
+    matrix, channels = case.weight.reshape(len(case.weight), -1), case.x.shape[1]
+    layout = {"length": len(case.expected), "width": matrix.shape[1], "stride": case.stride * channels}
     arithmetic = Arithmetic(format, 128, centred=seed % 2 == 0)
-    result = multiply(x, weight.reshape(33, -1), arithmetic, start=-padding[0] * channels, **layout)
-    assert error(result, expected) < TOLERANCE[format]
+    result = multiply(case.x, matrix, arithmetic, start=-case.padding[0] * channels, **layout)
+    assert error(result, case.expected) < TOLERANCE[format]
 
 
 @formats
 @seeds
 def test_attention(format, seed):
     rng = np.random.default_rng(seed)
-    frames, heads, size = rng.choice([1, 7, 64, 129, 530]), int(rng.integers(1, 4)), int(rng.choice([5, 64, 80, 128]))
-    qkv = normal(rng, frames, 3 * heads * size) + normal(rng, 3 * heads * size) / 2
+    case = cases.attention(rng, seed)
     arithmetic = Arithmetic(format, int(rng.choice([64, 256])), centred=seed % 2 == 0)
-    mask = [None, Blocks(50), Blocks(7, left=1), FirstKeys(70), None][seed % 5]
-    expected = ops.attention.evaluate(*np.split(qkv, 3, axis=1), heads, size**-0.5, mask)
-    results = [attend(qkv, heads, size**-0.5, arithmetic, threads, mask) for threads in (1, 5)]
-    assert error(results[0], expected) < TOLERANCE[format]
+    results = [attend(case, arithmetic, threads) for threads in (1, 5)]
+    assert error(results[0], case.expected) < TOLERANCE[format]
     assert np.array_equal(*results)
 
 
 @formats
 def test_attention_with_huge_scores_picks_the_best_key(format):
-    rng = np.random.default_rng(0)
-    keys, values = np.sign(normal(rng, 300, 64)), normal(rng, 300, 64)
-    result = attend(np.hstack([keys[::-1], keys, values]), 1, 1e3, Arithmetic(format, 128))
-    assert error(result, values[::-1]) < TOLERANCE[format]
+    case = cases.attention_with_huge_scores(np.random.default_rng(0))
+    assert error(attend(case, Arithmetic(format, 128)), case.expected) < TOLERANCE[format]
 
 
 @formats
@@ -108,13 +92,11 @@ def test_zeros_give_zeros(format):
 
 @seeds
 def test_layer_norm_with_a_large_offset(seed):
-    rng, harness = np.random.default_rng(seed), Harness()
-    count, width = int(rng.integers(1, 40)), int(rng.choice([2, 17, 128, 385]))
-    x, gain, shift = np.float32(normal(rng, count, width) * 100 + 800), normal(rng, width), normal(rng, width)
-    source = jobs.rows_of(harness.input(x))
-    source = source._replace(normalise=True, epsilon=30.0, gain=harness.input(gain), shift=harness.input(shift))
-    harness.run([rows.Norm(source, out := harness.output(count, width))])
-    assert error(out, ops.layer_norm.evaluate(np.float64(x), gain, shift, 30.0)) < 3e-6
+    case, harness = cases.layer_norm_with_a_large_offset(np.random.default_rng(seed)), Harness()
+    gain, shift = harness.input(case.gain), harness.input(case.shift)
+    source = jobs.rows_of(harness.input(case.x))._replace(normalise=True, epsilon=case.epsilon, gain=gain, shift=shift)
+    harness.run([rows.Norm(source, out := harness.output(*case.x.shape))])
+    assert error(out, case.expected) < 3e-6
 
 
 def test_gelu_is_the_erf_form_everywhere():

@@ -51,7 +51,7 @@ def store_for(matrix: np.ndarray, arithmetic: Arithmetic, team: Team) -> tuple[W
     return weights, math.isfinite(missed)
 
 
-def _not_finite(node: Node) -> MelencError:
+def not_finite(node: Node) -> MelencError:
     names = [source.attrs["name"] for source in in_order([node]) if source.op is stored]
     return MelencError(f"the model's {' or '.join(filter(None, names))} holds NaN or infinity")
 
@@ -66,7 +66,7 @@ class Constants:
         if key not in self._floats:
             value = np.array(constant_value(node), np.float32, order="C")
             if not np.isfinite(value).all():
-                raise _not_finite(node)
+                raise not_finite(node)
             self._floats.setdefault(key, value)
         return self._floats[key]
 
@@ -76,6 +76,9 @@ class Constants:
             matrix = constant_value(node).reshape(concrete(node.shape)[0], -1)
             weights, finite = store_for(matrix, arithmetic, team)
             if not finite:
-                raise _not_finite(node)
+                raise not_finite(node)
             self._weights.setdefault(key, weights)
         return self._weights[key]
+
+
+_not_finite = not_finite

@@ -14,6 +14,7 @@ import numpy as np
 from ..engine import ops, tensor_ops
 from ..engine.errors import MelencError
 from ..engine.graph import Graph, Node, constant, placeholder
+from ..engine.plan import OPS_WITH_KERNELS
 from ..engine.reference import Reference
 from ..engine.shapes import concrete
 from ..ops import group_query_attention, tensor_scatter
@@ -54,7 +55,6 @@ def _graph(backend: Backend, x: np.ndarray, build: Callable[[Node], Node]) -> Ca
 
 def _kernels(graph: Graph, backend: Backend) -> Callable[..., dict[str, np.ndarray]]:
     from ..engine.cpu.policy import FLOAT32
-    from ..engine.cpu.program import OPS_WITH_KERNELS
     from ..engine.cpu.runtime import CpuRuntime
 
     runtime = CpuRuntime(graph, lambda site, centring: FLOAT32, backend.threads)
