@@ -3,7 +3,6 @@
 import argparse
 import statistics
 import time
-import tracemalloc
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -84,17 +83,8 @@ def cost(model: str, encoder: melenc.Encoder, mel: np.ndarray, formats: list[str
         yield {"job": name, "seconds": statistics.median(each), "reference runs": statistics.median(ratios)}
 
 
-def memory(model: str, encoder: melenc.Encoder, mel: np.ndarray, formats: list[str]) -> Rows:
-    for expect in formats:
-        taps = ports.honest(model, mel, expect)
-        tracemalloc.start()
-        compare(encoder, mel, taps, expect=expect)
-        yield {"format": expect, "peak MB beyond the dump": tracemalloc.get_traced_memory()[1] / 1e6}
-        tracemalloc.stop()
-
-
 def main() -> None:
-    tables = {table.__name__: table for table in (honest, mistakes, cost, memory)}
+    tables = {table.__name__: table for table in (honest, mistakes, cost)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("models", nargs="*", default=["openai/whisper-tiny"], help="hub names or folders")
