@@ -55,6 +55,8 @@ class Options:
         check_choice("mel", mel, MELS)
         if not trim and not pad:
             raise MelencError("whole windows need padding: trim and pad cannot both be off")
+        if not pad and model.has_fixed_length:
+            raise MelencError(f"this model's graph takes exactly {model.max_frames} frames, so pad cannot be off")
         return Options(name, bool(trim), bool(pad), mel or ("padded-file" if model.one_mel else "window"))
 
 

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from .engine.errors import MelencError
+from .models.repository import first_words
 
 
 @contextmanager
@@ -34,4 +35,4 @@ def read_npy(path: Path) -> np.ndarray:
     try:
         return np.lib.format.open_memmap(path, mode="r")
     except Exception as error:  # NumPy's header parser raises whatever Python's own does
-        raise MelencError(f"{path} cannot be read as a .npy array: {error}") from error
+        raise MelencError(f"{path} cannot be read as a .npy array: {first_words(error)}") from error

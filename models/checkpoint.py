@@ -18,7 +18,7 @@ from .repository import ADAPTER_CONFIG, CONFIG, Folder, locate
 from .safetensors_file import read_safetensors
 from .tensors import Tensor, Tensors, encoder_part, encoder_prefix
 
-INDEX, PREPROCESSOR = ".index.json", "preprocessor_config.json"
+INDEX, PREPROCESSOR, PROCESSOR = ".index.json", "preprocessor_config.json", "processor_config.json"
 WEIGHTS = (  # in order of preference
     "model.safetensors",
     "model.safetensors.index.json",
@@ -102,7 +102,12 @@ def _encoder(folder: Folder, file: str | None) -> tuple[Tensors, Architecture]:
 
 
 def _check_mel(folder: Folder) -> None:
-    if folder.has(PREPROCESSOR):
+    """Since version 5, transformers saves a processor's mel settings inside the processor's own file."""
+    # A hub repository is not listed only to look for the newer file.
+    is_nested = folder.holds(PROCESSOR) or (not folder.has(PREPROCESSOR) and folder.has(PROCESSOR))
+    if is_nested and isinstance(settings := folder.json(PROCESSOR).get("feature_extractor"), dict):
+        check_front_end(settings)
+    elif folder.has(PREPROCESSOR):
         check_front_end(folder.json(PREPROCESSOR))
 
 

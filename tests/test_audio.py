@@ -5,6 +5,7 @@ import wave
 import numpy as np
 import pytest
 from conftest import SAMPLE, SPEECH, error, shared
+from memory_cap import memory_cap
 from recordings import CODECS, noise, write_audio
 from scipy.signal import resample_poly
 
@@ -206,6 +207,7 @@ def test_a_header_with_an_absurd_rate_is_refused():
 
 
 @pytest.mark.parametrize("suffix", ["wav", "aiff", "flac", "mp3", "ogg", "webm", "m4a"])
+@memory_cap()
 def test_fuzzed_files_give_samples_or_an_error(tmp_path, suffix):
     clean = np.frombuffer(write_audio(tmp_path / f"a.{suffix}", noise(0.3)).read_bytes(), np.uint8)
     rng, refused = np.random.default_rng(0), 0

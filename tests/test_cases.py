@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 from conftest import shared
+from memory_cap import memory_cap
 from onnx_nodes import run_node
 
 from melenc import MelencError
@@ -214,6 +215,7 @@ def places(node):
         yield from places(node[key])
 
 
+@memory_cap()
 def test_damaged_files_give_an_outcome_or_a_clear_error(tmp_path):
     x, rng, seen = np.ones((1, 2, 2), np.float32), random.Random(0), set()
     heads = {"domain": "com.microsoft", "num_heads": 1}
@@ -236,7 +238,9 @@ def test_damaged_files_give_an_outcome_or_a_clear_error(tmp_path):
             del parent[key]
         try:
             for case in read_cases(written(tmp_path, document)):
-                seen |= {outcome.status for outcome in running.run_case(case, 1, 1e-4).values()}
+                for outcome in running.run_case(case, 1, 1e-4).values():
+                    assert "Unable to allocate" not in outcome.detail
+                    seen.add(outcome.status)
         except MelencError:
             seen.add("refused")
     assert seen == {*running.STATUSES, "refused"}

@@ -3,9 +3,12 @@
 import json
 import random
 import struct
+import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
+from memory_cap import ALLOWANCE, memory_cap
 from safetensors.numpy import save_file
 from toys import toy_mel, toy_tensors, write_checkpoint
 
@@ -99,6 +102,7 @@ def damaged(path, rng):
 
 
 @pytest.mark.parametrize("write", [shards_and_adapter, mlx, openai, ctranslate])
+@memory_cap()
 def test_damaged_files(tmp_path, write):
     source, rng, refused = write(tmp_path), random.Random(0), 0
     assert melenc.load(source).encode(toy_mel(2, 8)).shape == (4, 4)
@@ -121,3 +125,13 @@ def test_a_file_that_changes_after_loading(tmp_path):
     (tmp_path / "model.bin").write_bytes(bytes(10_000))
     with pytest.raises(MelencError, match="has changed since"):
         encoder.encode(toy_mel(2, 8))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the memory cap needs Linux")
+def test_the_memory_cap_is_felt_through_a_melenc_error_and_then_lifted():
+    with pytest.raises(AssertionError, match="out of memory"), memory_cap(), suppress(MelencError):
+        try:
+            np.empty(ALLOWANCE + (1 << 28), np.uint8)
+        except MemoryError:
+            raise MelencError("cannot be read") from None
+    assert np.empty(ALLOWANCE + (1 << 28), np.uint8).size

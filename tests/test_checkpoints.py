@@ -95,6 +95,14 @@ def test_another_mel(tmp_path):
         melenc.load(tmp_path)
 
 
+def test_another_mel_inside_a_processors_file(tmp_path):
+    (write_checkpoint(tmp_path, toy_tensors()) / "processor_config.json").write_text('{"feature_extractor": {}}')
+    assert melenc.load(tmp_path).n_mels == 10
+    (tmp_path / "processor_config.json").write_text('{"feature_extractor": {"sampling_rate": 8000}}')
+    with pytest.raises(MelencError, match="sampling_rate is 8000"):
+        melenc.load(tmp_path)
+
+
 def test_a_clone_without_git_lfs(tmp_path):
     (write_checkpoint(tmp_path, toy_tensors()) / "model.safetensors").write_text("version https://git-lfs.github.com")
     with pytest.raises(MelencError, match="git lfs pull"):

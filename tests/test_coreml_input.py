@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
+from memory_cap import memory_cap
 from mil import ToyEncoder, Writer
 from toys import toy_mel, toy_tensors
 
@@ -236,6 +237,7 @@ def survives(bundle):
     "spelling",
     [{"weights": "outliers", "norm": "spelt"}, {"weights": "low rank", "attention": "matmul"}, {"attention": "split"}],
 )
+@memory_cap()
 def test_fuzzed_text_runs_right_or_is_refused(spelling, tmp_path, rounds=150):
     rng, toy = np.random.default_rng(0), ToyEncoder(TENSORS, MEL, **spelling)
     bundle, ran = toy.save(tmp_path, toy.output), 0
@@ -245,6 +247,7 @@ def test_fuzzed_text_runs_right_or_is_refused(spelling, tmp_path, rounds=150):
     assert 0 < ran < rounds
 
 
+@memory_cap()
 def test_fuzzed_weights_run_right_or_are_refused(bundle, rounds=100):
     rng, weights, ran = np.random.default_rng(0), bundle / "weights/weight.bin", 0
     clean = weights.read_bytes()

@@ -95,6 +95,8 @@ def test_an_unmatched_graph_keeps_its_taps_and_refuses_other_lengths_and_masks(t
             encoder.encode(MEL[:, :40])
         with pytest.raises(MelencError, match="60"):
             encoder.encode(MEL[None], lengths=[40])
+        with pytest.raises(MelencError, match="pad cannot be off"):
+            encoder.encode_audio(np.zeros(800), pad=False)
         with pytest.raises(MelencError, match="no mask"):
             encoder.encode(MEL, mask=melenc.Blocks(5))
     assert inspect(bundle).ops_in_numpy["softmax"] == 12

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from conftest import ROOT, SAMPLE, TINY
 from huggingface_hub import hf_hub_download
+from memory_cap import memory_cap
 from recordings import noise, write_audio
 from toys import toy_mel, toy_tensors, write_checkpoint
 
@@ -224,6 +225,26 @@ def test_a_manifest_that_ends_in_mid_line(capsys):
     assert job() == job() == 0 and counts(capsys) == (0, 4, 0)
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [bytes.rstrip, lambda text: text.replace(b"\n", b"\r\n\r\n"), lambda text: b"\xef\xbb\xbf" + text + b" "],
+)
+def test_a_manifest_that_an_editor_saved(capsys, saved):
+    assert job(inputs=["in/a.wav", "in/a.flac"]) == 0
+    MANIFEST.write_bytes(saved(MANIFEST.read_bytes()))
+    assert job() == 0 and counts(capsys) == (2, 2, 0)
+    assert job() == 0 and counts(capsys) == (0, 4, 0)
+    MANIFEST.write_bytes(MANIFEST.read_bytes() + b"words\n")
+    assert_refused(capsys, f"line {len(MANIFEST.read_bytes().splitlines())}:")
+
+
+def test_a_name_too_long_for_its_suffix_fails_alone(capsys):
+    shutil.copy("in/a.wav", f"in/deep/{'a' * 250}.wav")
+    assert job() == 1 and counts(capsys) == (4, 0, 1)
+    assert job() == 1 and counts(capsys) == (0, 4, 1)
+
+
+@memory_cap()
 def test_fuzzed_manifests_are_refused_or_give_the_same_features():
     assert job("--precision=reference") == 0
     clean, expected, rng, statuses = MANIFEST.read_bytes(), features(), np.random.default_rng(0), set()

@@ -10,6 +10,7 @@ from ..cases.files import read_cases
 from ..cases.running import STATUSES, Outcome, run_case
 from ..engine.errors import MelencError
 from ..engine.runtime import check_options, default_threads
+from ..terminal import printable
 
 FORMAT_VERSION = 1
 TOLERANCE = 1e-4  # that of the files' own runner on a CPU; on a GPU it allows 1e-3
@@ -21,11 +22,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--tolerance", type=float, default=TOLERANCE, help="absolute; default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument("--threads", type=int, help="default: every core that this process may use")
-
-
-def _show(line: str) -> None:
-    """Names come from the file, and must not be able to drive the terminal."""
-    print("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line), flush=True)
 
 
 def _summary(outcomes: dict[str, Outcome]) -> str:
@@ -52,7 +48,8 @@ def run(arguments: Namespace) -> int:
         results = {name: {"status": x.status, "detail": x.detail, **x.figures} for name, x in outcomes.items()}
         records.append({**record, "status": status, **results})
         if not arguments.json:
-            _show(f"{status:11} {path.name} {index}  {case.name}  {_summary(outcomes)}".rstrip())
+            line = f"{status:11} {path.name} {index}  {case.name}  {_summary(outcomes)}"
+            print(printable(line.rstrip()), flush=True)
     if arguments.json:
         print(json.dumps({"format_version": FORMAT_VERSION, "counts": counts, "cases": records}, indent=1))
     else:

@@ -1,5 +1,6 @@
 """The output folder: what is left to do in it, and how staged results take their final names."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,7 @@ class OutputFolder:
 
     def is_done(self, recording: Recording) -> bool:
         """Whether the recording's results are there and current. Raises if writing them would lose something."""
-        self._check_ours(recording.name)
+        self._check_ours(recording.name, errno.ENAMETOOLONG)  # that fails this recording alone, in `commit`
         entries = self._manifest.entries.get(recording.name)
         targets = {suffix: self.path / (recording.name + suffix) for suffix in self._suffixes}
         if not entries or not any(target.exists() for target in targets.values()):
@@ -37,14 +38,14 @@ class OutputFolder:
             )
         return False
 
-    def _check_ours(self, name: str) -> None:
+    def _check_ours(self, name: str, *harmless: int) -> None:
         for suffix in self._suffixes:
             target = self.path / (name + suffix)
             try:
                 target.lstat()
-            except FileNotFoundError:
-                continue
             except OSError as error:
+                if error.errno in (errno.ENOENT, *harmless):
+                    continue
                 raise MelencError(f"{target} cannot be written: {error.strerror}") from error
             stamps = (entry.outputs.get(suffix) for entry in reversed(self._manifest.entries.get(name, [])))
             if not any(stamp and stamp.describes(target) for stamp in stamps):
@@ -67,8 +68,8 @@ class OutputFolder:
 
     def commit(self, staged: Staged) -> None:
         name = staged.recording.name
-        self._check_ours(name)  # again: a file may have appeared, or this disk may not tell a.wav from A.wav
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        self._check_ours(name)  # again: a file may have appeared, or this disk may not tell a.wav from A.wav
         stamps = {suffix: stamp for suffix, (_, stamp) in staged.outputs.items()}
         self._manifest.add(Entry(name, self._source(staged.recording), staged.input, stamps))
         for suffix, (path, _) in staged.outputs.items():

@@ -71,6 +71,7 @@ class Manifest:
         self._path, self._settings = folder / MANIFEST, settings
         self._file: BinaryIO | None = None
         self._whole_bytes = 0  # a kill or a full disk can leave part of a line after these
+        self._lacks_newline = False  # an editor may drop the last one
         self.entries: dict[str, list[Entry]] = defaultdict(list)  # by name, oldest first
 
     def read(self) -> None:
@@ -82,13 +83,16 @@ class Manifest:
             return
         recorded = self._recorded_settings(first)
         whole_bytes = file.tell()
-        while (line := file.readline(LONGEST_LINE)).endswith(b"\n") or len(line) == LONGEST_LINE:
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), b""), 2):
             try:
-                entry = Entry.from_json(json.loads(line))
-                self.entries[entry.name].append(entry)
+                if line.strip():
+                    entry = Entry.from_json(json.loads(line))
+                    self.entries[entry.name].append(entry)
             except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-                raise MelencError(f"{self._path} is damaged at byte {whole_bytes}: delete the line there") from error
-            whole_bytes = file.tell()
+                if not line.endswith(b"\n") and len(line) < LONGEST_LINE:
+                    break
+                raise MelencError(f"{self._path} is damaged in line {number}: delete that line") from error
+            whole_bytes, self._lacks_newline = file.tell(), not line.endswith(b"\n")
         if self.entries:  # otherwise there is nothing to mix with, and the manifest starts again
             self._whole_bytes = whole_bytes
             self._check_same(recorded)
@@ -127,6 +131,8 @@ class Manifest:
         file.truncate()
         if not self._whole_bytes:
             self._append({"format": FORMAT, "version": VERSION, **self._settings})
+        elif self._lacks_newline:
+            file.write(b"\n")
 
     def add(self, entry: Entry) -> None:
         self._append(entry.as_json())

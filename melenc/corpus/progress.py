@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from tqdm import tqdm
 
+from ..terminal import printable
 from .inputs import Recording
 
 BAR = "{percentage:3.0f}%|{bar}| {n:.2f} of {total:.2f} hours of audio [{elapsed}<{remaining}]"
@@ -13,8 +14,8 @@ SECONDS_BETWEEN_LOG_LINES = 30
 
 
 def say(message: str) -> None:
-    """One line, above any bar. File names may hold anything, so what a terminal would act on is escaped."""
-    tqdm.write("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in message), sys.stderr)
+    """One line, above any bar."""
+    tqdm.write(printable(message), sys.stderr)
 
 
 def size_in_words(count: int) -> str:
