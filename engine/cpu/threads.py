@@ -8,6 +8,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -31,10 +32,11 @@ class _Helpers:
         self._count = 0
 
     def start(self, calls: Sequence[Callable[[], None]]) -> None:
-        while self._count < len(calls):
-            self._count += 1
-            threading.Thread(target=self._serve, name="melenc", daemon=True).start()
-        for call in calls:
+        with suppress(RuntimeError):  # a container may allow no more threads, and an exiting Python allows none
+            while self._count < len(calls):
+                threading.Thread(target=self._serve, name="melenc", daemon=True).start()
+                self._count += 1
+        for call in calls[: self._count]:
             self._calls.put(call)
 
     def _serve(self) -> None:
