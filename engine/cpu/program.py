@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 
 import numpy as np
 
@@ -26,14 +25,15 @@ class Program:
         self._graph, self._centring, self._frames, self._policy = plan.graph, plan.centring, frames, policy
         self._constants, self._arena, self._team = constants, arena, team
         self._buffers = {node: self._allocate(node) for node in plan.graph.inputs.values()}
-        self._stages: list[JobTable | Callable[[], None]] = []
+        # Nothing here refers back to the program: a cycle would keep an outgrown workspace in memory.
+        self._stages: list[JobTable | Node] = []
         pending: list[Job] = []
         for step in plan.steps:
             self._buffers[step.node] = self._allocate(step.node)
             if step.node.op in OPS_WITH_KERNELS:
                 pending += self._jobs(step)
             else:
-                self._stages += [*([JobTable(pending)] if pending else []), partial(self._run_in_numpy, step.node)]
+                self._stages += [*([JobTable(pending)] if pending else []), step.node]
                 pending = []
             arena.release(*(self._buffers[node] for node in step.frees))
         self._stages += [JobTable(pending)] if pending else []
@@ -47,7 +47,7 @@ class Program:
             if isinstance(stage, JobTable):
                 stage.run(self._team, after_job)
             else:
-                stage()
+                self._run_in_numpy(stage)
         return {name: self._value(node).copy() for name, node in self._graph.outputs.items()}
 
     def _allocate(self, node: Node) -> np.ndarray:
