@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from .errors import MelencError
+from .lazy import lazy
 from .shapes import Shape, Time
 
 
@@ -93,15 +93,15 @@ class Graph:
     outputs: Mapping[str, Node]
     named: Mapping[str, Node] = field(default_factory=dict)  # every value that can be asked for
 
-    @cached_property
+    @lazy
     def nodes(self) -> tuple[Node, ...]:
         return tuple(in_order(self.outputs.values()))
 
-    @cached_property
+    @lazy
     def inputs(self) -> dict[str, Node]:
         return {node.attrs["name"]: node for node in self.nodes if node.op is placeholder}
 
-    @cached_property
+    @lazy
     def uses(self) -> Counter[Node]:
         """How often each node is read, by other nodes or as an output."""
         return Counter([*self.outputs.values(), *(source for node in self.nodes for source in node.inputs)])

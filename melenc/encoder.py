@@ -1,7 +1,6 @@
 """The `Encoder` that `load` returns."""
 
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any, Self, overload
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import DTypeLike
 
 from . import batches, features, identity, tracing
 from .audio import SAMPLE_RATE, Audio
+from .engine.lazy import lazy
 from .engine.masks import Blocks
 from .mel import HOP
 from .models.model import Model
@@ -79,7 +79,7 @@ class Encoder:
         """An encoder for live input, which gives each block's features under `mask` as soon as they are final."""
         return Stream(self, mask)
 
-    @cached_property
+    @lazy
     def digest(self) -> str:
         """SHA-256 of the model's graph and weights, which it reads once more."""
         return identity.digest(self.model)
