@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -79,6 +79,10 @@ class Stream:
         self._refusal = "the stream has been flushed; start another with encoder.stream"
         del self._stepper
         return rest
+
+    def __reduce__(self) -> NoReturn:
+        # A copy would write to the original's caches, whose addresses its programs hold.
+        raise MelencError("a stream cannot be copied or pickled; start another with encoder.stream")
 
     @contextmanager
     def _turn(self, method: str | None) -> Iterator[None]:
