@@ -37,7 +37,7 @@ def log_mel(audio: Audio, n_mels: int = 80, *, sample_rate: int = SAMPLE_RATE, p
             f"the audio has {len(samples)} samples, more than the {WINDOW_FRAMES * HOP} of a 30 s window; "
             "use encode_audio, or pad=False"
         )
-    return window_mel(samples, n_mels, WINDOW_FRAMES * HOP if pad else len(samples))
+    return window_mel(samples, int(n_mels), WINDOW_FRAMES * HOP if pad else len(samples))
 
 
 def window_mel(
