@@ -15,6 +15,7 @@ from .reference import Reference
 PRECISIONS = ("accurate", "fast", "reference")
 DEVICES = ("cpu", "cuda")
 MOST_THREADS = 1024
+DLPACK_CUDA = 2  # the device type of an array on an NVIDIA GPU
 
 
 class Runtime(Protocol):
@@ -43,7 +44,7 @@ def run_each(
 
 def check_options(precision: str, device: str, threads: int | None) -> None:
     for name, value, choices in ("precision", precision, PRECISIONS), ("device", device, DEVICES):
-        if value not in choices:
+        if not isinstance(value, str) or value not in choices:
             raise MelencError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MOST_THREADS):
         raise MelencError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")

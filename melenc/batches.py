@@ -7,14 +7,12 @@ import numpy as np
 from .arrays import LARGEST_MEL, as_array, check_values, shaped_mel
 from .engine.errors import MelencError
 from .engine.masks import Blocks
-from .engine.runtime import run_each
+from .engine.runtime import DLPACK_CUDA, run_each
 from .models.model import Model
 
 if TYPE_CHECKING:
     from .encoder import Encoder
     from .engine.cuda.runtime import CudaRuntime
-
-DLPACK_CUDA = 2
 
 
 def encode(encoder: "Encoder", mel: Any, lengths: Any, mask: Blocks | None) -> Any:

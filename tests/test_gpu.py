@@ -3,6 +3,9 @@
 import functools
 import multiprocessing
 import os
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -138,6 +141,28 @@ def test_values_beyond_fp16_are_an_error(tmp_path):
     tensors["layers.0.fc1.weight"] *= 1e6
     with pytest.raises(MelencError, match="overflow fp16"):
         on_gpu(write_checkpoint(tmp_path, tensors)).encode(toy_mel())
+
+
+UNDER_THE_SANITIZER = """
+import sys, numpy as np, melenc
+for precision in "fast", "accurate":
+    encoder = melenc.load(sys.argv[1], precision=precision, device="cuda")
+    mels = np.random.default_rng(0).uniform(-1, 1, (3, 80, 3000))
+    encoder.encode(mels, lengths=[3000, 1, 1111], mask=melenc.Blocks(50, left=1))
+    encoder.encode(mels[0, :, :131])
+    encoder.encode_audio(np.ones(5000))
+"""
+
+
+@every_isa
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="absent hardware: no compute-sanitizer")
+def test_compute_sanitizer_finds_no_bad_access(isa):
+    command = ["compute-sanitizer", "--report-api-errors=no", "--error-exitcode=1", sys.executable]
+    environment = os.environ | {"MELENC_CUDA_ISA": "ampere" if isa == "ampere" else ""}
+    result = subprocess.run(
+        [*command, "-c", UNDER_THE_SANITIZER, TINY], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout + result.stderr
 
 
 def _refuses_after_a_fork(mel):

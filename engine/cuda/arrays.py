@@ -13,9 +13,10 @@ from cuda.core.utils import StridedMemoryView
 from ...kernels.cuda.layout import FLOAT, Matrix
 from ...kernels.cuda.rows import FLOAT_TYPES
 from ..errors import MelencError
+from ..runtime import DLPACK_CUDA
 from .gpu import Gpu, check
 
-DLPACK_CUDA, LEGACY_STREAM, NO_STREAM = 2, 1, -1
+LEGACY_STREAM, NO_STREAM = 1, -1
 RESULT_BYTES_KEPT = 2**29  # of freed results' memory, for the next ones
 
 

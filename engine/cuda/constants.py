@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...kernels.cuda.layout import CHUNK, FLOAT, HALF, SPLIT, Matrix
-from ..cpu.constants import _not_finite
+from ..cpu.constants import not_finite
 from ..graph import Node, fingerprint
 from ..reference import constant_value
 from .memory import Heap, padded
@@ -40,7 +40,7 @@ def upload_weights(heap: Heap, matrix: np.ndarray, bias: np.ndarray, exact: bool
 def _finite_value(node: Node) -> np.ndarray:
     value = constant_value(node)
     if not np.isfinite(value).all():
-        raise _not_finite(node)
+        raise not_finite(node)
     return value
 
 

@@ -12,13 +12,11 @@ from .. import ops, reference
 from ..errors import MelencError
 from ..fused import Dense, dense, packed_attention
 from ..graph import Node
-from ..plan import Plan, Step
+from ..plan import OPS_WITH_KERNELS, Plan, Step
 from ..shapes import Time, concrete
 from .constants import Constants
 from .jobs import HEAD_SIZES, Jobs
 from .memory import Heap, padded
-
-OPS_WITH_KERNELS = (dense, packed_attention, ops.layer_norm)
 
 
 def takes_batches(plan: Plan) -> bool:

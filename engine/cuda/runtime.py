@@ -17,14 +17,14 @@ from ..errors import MelencError
 from ..fused import Dense, dense
 from ..graph import Graph
 from ..masks import Mask
-from ..plan import Plan, make_plan
+from ..plan import OPS_WITH_KERNELS, Plan, make_plan
 from ..shapes import concrete
 from .arrays import View
 from .constants import Constants
 from .gpu import Gpu, OutOfMemory, the_gpu
 from .jobs import Jobs
 from .memory import Dock, Docks, Heap
-from .program import OPS_WITH_KERNELS, Program, flat_shape, takes_batches
+from .program import Program, flat_shape, takes_batches
 
 PLANS_KEPT, PROGRAMS_KEPT, PROGRAM_BYTES_KEPT = 16, 32, 2**31
 LENGTH_STEP = 256  # clips are padded to a multiple of this many frames, so that many lengths share a graph
@@ -109,10 +109,11 @@ class CudaRuntime:
                 dock.mark(self.gpu.stream)
                 program.run()
                 for index, length in enumerate(piece.lengths):
-                    self._copy(_rows_of(program.clip_of(node, index), *flat_shape(node, length)), next(remaining))
+                    x = _rows_of(program.clip_of(node, index), *flat_shape(node, length))
+                    self._copy(rows.Copy(x, next(remaining)))
         for target in (target for mel, target in pairs if not mel.shape[0]):
             with self.gpu.turn():
-                self._copy(_rows_of(target, 0, 0), target)
+                self._copy(rows.Copy(_rows_of(target, 0, 0), target))
         dock.wait()
         report = float(dock.report[0])
         self.docks.put_back(dock)
@@ -155,9 +156,8 @@ class CudaRuntime:
         programs[key] = program
         return program
 
-    def _copy(self, x: rows.Strided, out: Matrix, limit: float = 0.0, report: int = 0, *note: int) -> None:
-        job = rows.Copy(x, out, limit, report, *note or (0, 0))
-        self.gpu.launch(rows.copy(self.isa), ceil_div(out.rows * out.columns, rows.THREADS), job)
+    def _copy(self, job: rows.Copy) -> None:
+        self.gpu.launch(rows.copy(self.isa), ceil_div(job.out.rows * job.out.columns, rows.THREADS), job)
 
     def _feed(self, plan: Plan, piece: Piece, limit: float, dock: Dock) -> Program:
         program = self._program(plan, len(piece.clips), piece.frames)
@@ -165,8 +165,8 @@ class CudaRuntime:
             for name, node in plan.graph.inputs.items():
                 view = clip[name]
                 x = rows.Strided(view.address, rows.FLOAT_TYPES.index(view.dtype), *view.shape, *view.strides)
-                note = length, program.lengths + 4 * index
-                self._copy(x, program.clip_of(node, index), limit, dock.report_address, *note)
+                out, note = program.clip_of(node, index), program.lengths + 4 * index
+                self._copy(rows.Copy(x, out, limit, dock.report_address, length, note))
         return program
 
     def _submit(self, plan: Plan, piece: Piece) -> tuple[Dock, list[dict[str, np.ndarray]]]:
@@ -197,7 +197,7 @@ class CudaRuntime:
                     count, width = flat_shape(node, length)
                     x = _rows_of(program.clip_of(node, index), count, width)
                     out = Matrix(dock.address + 4 * used, count, width, FLOAT)
-                    self._copy(x, out, LARGEST_FLOAT, dock.report_address)
+                    self._copy(rows.Copy(x, out, LARGEST_FLOAT, dock.report_address))
                     results[-1][name] = dock.host[used : used + count * width].reshape(concrete(node.shape, length))
                     used += count * width
             dock.fetch(sent, used - sent)

@@ -58,8 +58,8 @@ def attention_tiling(
 
     if isa is hopper and size == 64:
         return min(HOPPER_ATTENTIONS, key=cost) if parts == 1 else HOPPER_SPLIT_ATTENTION
-    groups = 1 if size * parts > 128 else 2
-    return attention.Tiling(size, parts, groups, keys=64, slots=256 // (size * parts), query_slots=1)
+    groups, keys = (1, 32) if size * parts > 128 else (2, 64)
+    return attention.Tiling(size, parts, groups, keys, slots=4 if size * parts == 64 else 2, query_slots=1)
 
 
 def tile_map(isa: ModuleType, matrix: Matrix, tile_rows: int) -> bytes:

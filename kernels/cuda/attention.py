@@ -31,9 +31,9 @@ class Tiling(NamedTuple):
     parts: int  # 2 if the operands are split
     groups: int
     keys: int  # in a block
-    slots: int  # each holds a block of keys and their values
+    slots: int  # each holds a block of keys and their values; one is released only once the next has come
     query_slots: int = 2
-    resident: int = 1
+    resident: int = 1  # blocks that share a multiprocessor
 
 
 class Attention(NamedTuple):
@@ -47,6 +47,7 @@ class Attention(NamedTuple):
 @template
 def attention(isa: ModuleType, tiling: Tiling) -> Kernel:
     size, parts, groups, keys, slots, query_slots, resident = tiling
+    assert slots > 1, "the groups would wait for ever"
     chunks, count, key_steps = size // CHUNK, keys // 2, keys // 16
     # A slot holds one tile for each part and chunk.
     query_tile, key_tile = groups * SLAB * ROW_BYTES, keys * ROW_BYTES

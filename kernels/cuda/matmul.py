@@ -55,6 +55,7 @@ _gelu_of_patch = ptx.unrolled(_gelu, 32)
 @template
 def matmul(isa: ModuleType, tiling: Tiling) -> Kernel:
     columns, slots, teams, blocks = tiling
+    # A thread's sums are (patches, 32). A product runs through all the patches of a slab, starting from its first.
     slabs, count = teams, columns // 2  # of a group, and a thread's sums in each
     x_bytes, slot_bytes = TILE_ROWS * ROW_BYTES, (TILE_ROWS + columns) * ROW_BYTES
     stages, chunks = slots * slot_bytes, columns // CHUNK

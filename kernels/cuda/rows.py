@@ -147,10 +147,10 @@ class Strided(NamedTuple):
 class Copy(NamedTuple):
     x: Strided
     out: Matrix  # float32 with any number of columns; what x does not cover becomes zero
-    limit: float
-    report: int  # where to leave a value that is NaN or beyond ±limit, or 0
-    frames: int
-    note: int  # where to write `frames`, or 0
+    limit: float = 0.0
+    report: int = 0  # where to leave a value that is NaN or beyond ±limit
+    frames: int = 0
+    note: int = 0  # where to write `frames`
 
 
 @template
