@@ -36,7 +36,7 @@ def tile_count(tiling: matmul.Tiling, out: Matrix) -> int:
 
 def product_tiling(isa: ModuleType, out: Matrix, depth: int, multiprocessors: int) -> matmul.Tiling:
     def cost(tiling: matmul.Tiling) -> float:
-        """Fitted to an H100: wide tiles read less per product, and two teams hide all but the last tile's stores."""
+        """Fitted to an H200: wide tiles read less per product, and two teams hide all but the last tile's stores."""
         waves = ceil_div(tile_count(tiling, out), multiprocessors)
         stores = tiling.columns * 256 * (waves if tiling.teams == 1 else 1.5)
         return waves * depth * max(tiling.columns + 16, 96) + stores
