@@ -1,5 +1,6 @@
 """The oracle: any graph, node by node, in float64."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ ROWS_AT_ONCE = 128  # their attention scores stay in cache
 # BLAS's thread count is the whole process's. Of concurrent calls, the last to end restores what the first one found.
 _blas_limits: list[Any] = []
 _blas_lock = Lock()
+os.register_at_fork(before=_blas_lock.acquire, after_in_parent=_blas_lock.release, after_in_child=_blas_lock.release)
 
 Evaluate = Callable[[Node, Sequence[np.ndarray]], np.ndarray]
 

@@ -26,8 +26,11 @@ def folder() -> Path:
     digest = hashlib.sha256(repr((target, sys.version, numba.__version__, llvmlite.__version__)).encode())
     for source in sorted([*here.glob("*.py"), *here.glob("isa/*.py")]):
         digest.update(source.read_bytes())
-    root = os.environ.get("MELENC_CACHE") or platformdirs.user_cache_dir("melenc")
-    return Path(root) / digest.hexdigest()[:24]
+    try:
+        root = Path(os.environ.get("MELENC_CACHE") or platformdirs.user_cache_dir("melenc")).expanduser()
+    except RuntimeError:  # there is no home folder
+        root = Path(os.devnull)
+    return root / digest.hexdigest()[:24]
 
 
 class _Locator(caching._CacheLocator):

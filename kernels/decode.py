@@ -6,6 +6,7 @@ up to four heads that share a key head: it reads that head's cache once, and mem
 
 from typing import NamedTuple
 
+from .attention import MASKED, NO_PEAK
 from .convert import Tensor, place_of, read, write
 from .functions import EXP2_FOR_FLOAT32, LOG2_E, exp2, soft_clip
 from .isa import LANES
@@ -15,7 +16,6 @@ from .vector import Vector, first_lane, max_across, maximum, splat, splice, sum_
 
 TEAM = 4  # heads in a task; the loops below name them a, b, c and d
 SPAN = 32  # keys between two updates of the softmax
-HIDDEN, NO_PEAK = -1e30, -1e29
 
 
 class Decode(NamedTuple):
@@ -109,8 +109,8 @@ def _weigh(job: Decode, head: _Head, bias_place: int, count: int) -> None:
         if job.softcap > 0:
             scores = soft_clip(scores, job.softcap * LOG2_E)
         if job.biased:
-            scores = maximum(HIDDEN, scores + read(job.bias, bias_place + key, count - key) * LOG2_E)
-        scores = splice(scores, count - key, HIDDEN)
+            scores = maximum(MASKED, scores + read(job.bias, bias_place + key, count - key) * LOG2_E)
+        scores = splice(scores, count - key, MASKED)
         store(head.weights + key, scores)
         peak = maximum(peak, scores)
     peak = max_across(peak)

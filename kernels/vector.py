@@ -168,8 +168,3 @@ def bits(x: types.Type) -> Emitter:
 @primitive
 def to_float(x: types.Type) -> Emitter:
     return VECTOR, lambda b, x: b.sitofp(x, ISA.floats)
-
-
-@primitive
-def to_words(x: types.Type) -> Emitter:
-    return WORDS, lambda b, x: b.fptosi(x, ISA.ints)

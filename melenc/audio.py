@@ -17,6 +17,7 @@ from .engine.errors import MelencError
 SAMPLE_RATE = 16_000
 RATES = range(1_000, 768_001)
 MOST_CHANNELS = 64
+LOUDEST = 1e12  # samples lie within ±1; far beyond that, the mel's power overflows float32
 PIECE = 1 << 16  # samples of each channel that are converted at once
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -42,6 +43,8 @@ def stream_audio(audio: Audio, sample_rate: int = SAMPLE_RATE) -> Generator[np.n
     for piece in _resample((_mono(samples), rate) for samples, rate in pieces):
         if not np.isfinite(piece).all():
             raise MelencError("the audio holds NaN or infinity")
+        if (peak := np.abs(piece).max(initial=0)) > LOUDEST:
+            raise MelencError(f"the audio reaches {peak:.3g}, beyond ±{LOUDEST:.0e}: are its bytes of another type?")
         yield piece
 
 

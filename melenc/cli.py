@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from . import commands
 from .engine.errors import MelencError
+from .terminal import printable
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = parser.parse_args(argv)
         return int(arguments.run(arguments))
     except (MelencError, OSError) as error:
-        print("melenc:", *str(error).splitlines(), file=sys.stderr)
+        print("melenc:", printable(" ".join(str(error).splitlines())), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -3,11 +3,11 @@
 import json
 import os
 import re
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..engine.errors import MelencError
+from ..engine.lazy import lazy
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 LARGEST_JSON = 64 << 20
@@ -81,7 +81,7 @@ class HubRepository(Folder):
         super().__init__(Path(folder))
         self.origin, self._trouble = (name, self.folder.name), ""
 
-    @cached_property
+    @lazy
     def _listing(self) -> set[str]:
         from huggingface_hub import model_info
 

@@ -83,6 +83,7 @@ def test_files_that_are_not_audio(tmp_path, content, cause):
     ("samples", "cause"),
     [
         (np.full(9, np.nan), "NaN"),
+        (np.full(9, -1e30), "reaches 1e.30"),
         (np.ones(9, np.int64), "int64"),
         (np.ones((80, 3000)), "shape"),
         (None, "object"),

@@ -205,6 +205,12 @@ def test_a_cache_that_cannot_be_written(tmp_path):
     assert printed(python(ONE_KERNEL, MELENC_CACHE=str(tmp_path / "file/cache"))) == ["compiled", "15.0"]
 
 
+def test_a_user_with_no_home_folder(monkeypatch):
+    for name in "HOME", "XDG_CACHE_HOME", "MELENC_CACHE":
+        monkeypatch.delenv(name, raising=False)
+    assert printed(python("import pwd; pwd.getpwuid = {}.__getitem__" + ONE_KERNEL)) == ["compiled", "15.0"]
+
+
 def test_eight_cold_processes_with_one_killed_leave_a_sound_cache(tmp_path):
     victim, *others = [python(ONE_KERNEL, MELENC_CACHE=str(tmp_path)) for _ in range(8)]
     victim.stdout.readline()

@@ -71,6 +71,12 @@ def test_attention(format, seed):
     assert np.array_equal(*results)
 
 
+def test_a_nan_query_gives_nan_in_its_own_row_only():
+    case = cases.attention_with_huge_scores(np.random.default_rng(0))
+    case.qkv[3, 0] = np.nan
+    assert np.flatnonzero(np.isnan(attend(case, Arithmetic(Format.FLOAT32, 128))).any(1)).tolist() == [3]
+
+
 @formats
 def test_attention_with_huge_scores_picks_the_best_key(format):
     case = cases.attention_with_huge_scores(np.random.default_rng(0))

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from conftest import SAMPLE, TINY, loaded
+from memory_cap import memory_cap
 from mil import ToyEncoder
 from safetensors import safe_open
 from safetensors.numpy import save_file
@@ -299,6 +300,7 @@ def test_compare_command(tmp_path, monkeypatch, folder, taps, capsys):
 
 
 @pytest.mark.parametrize("name", ["a.npz", "a.safetensors", "a.npy"])
+@memory_cap()
 def test_damaged_files_give_a_report_or_a_message(tmp_path, toy, taps, name):
     path, rng, refused = tmp_path / name, np.random.default_rng(0), 0
     WRITERS.get(name, lambda path, arrays: np.save(path, taps["output"]))(path, {"stem": taps["stem"].copy()})

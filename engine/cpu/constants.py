@@ -79,6 +79,3 @@ class Constants:
                 raise not_finite(node)
             self._weights.setdefault(key, weights)
         return self._weights[key]
-
-
-_not_finite = not_finite

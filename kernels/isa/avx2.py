@@ -18,5 +18,5 @@ class Avx2(X86):
         return call(b, "llvm.x86.vcvtps2ph.256", self.halves, x, I32(ROUND_TOWARD_ZERO))
 
     def _floor(self, b: ir.IRBuilder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
-        clamped = call(b, "llvm.x86.avx.max.ps.256", self.floats, x, self.floats(-127.0))
+        clamped = call(b, "llvm.x86.avx.max.ps.256", self.floats, self.floats(-127.0), x)  # a NaN stays
         return clamped, b.fptosi(call(b, "llvm.floor.v8f32", self.floats, clamped), self.ints)

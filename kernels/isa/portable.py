@@ -77,7 +77,7 @@ class Portable:
 
     def _floor(self, b: ir.IRBuilder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
         lowest = self.floats(-127.0)
-        clamped = b.select(b.fcmp_ordered(">", x, lowest), x, lowest)
+        clamped = b.select(b.fcmp_ordered("<", x, lowest), lowest, x)  # a NaN stays
         truncated = b.fptosi(clamped, self.ints)
         too_high = b.fcmp_ordered(">", b.sitofp(truncated, self.floats), clamped)
         return clamped, b.add(truncated, b.sext(too_high, self.ints))

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from ...engine.lazy import lazy
 from ..tensors import numpy_dtype
 
 
@@ -97,7 +97,7 @@ class Function:
     statements: list[Statement]
     outputs: list[str]
 
-    @cached_property
+    @lazy
     def types(self) -> dict[str, Type]:
         """Of every variable."""
         return {**self.inputs, **dict(result for statement in self.statements for result in statement.results)}
