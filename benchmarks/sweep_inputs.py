@@ -49,7 +49,7 @@ def _write_models(name: str, folder: Path) -> None:
     dims = {"n_audio_head": config.encoder_attention_heads, "n_audio_layer": config.encoder_layers, "n_audio_ctx": 1500}
     torch.save({"dims": dims, "model_state_dict": state}, folder / "openai.pt")
     (folder / "mlx").mkdir(exist_ok=True)
-    (folder / "mlx/config.json").write_text(json.dumps(dims | {"model_type": "whisper"}))
+    (folder / "mlx/config.json").write_text(json.dumps(dims | {"n_audio_state": config.d_model}))
     weights = {key.replace("mlp.0", "mlp1").replace("mlp.2", "mlp2"): x.numpy() for key, x in state.items()}
     np.savez(folder / "mlx/weights.npz", **{key: x.swapaxes(1, 2) if x.ndim == 3 else x for key, x in weights.items()})
 

@@ -283,8 +283,9 @@ def test_a_full_disk(capsys, monkeypatch, call):
 
 
 SIGNAL_AT_A_RENAME = """
-import itertools, os, sys
+import itertools, os, signal, sys
 from melenc.cli import main
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
 number, call, calls = int(sys.argv[1]), int(sys.argv[2]), itertools.count()
 sys.addaudithook(lambda event, what: event == "os.rename" and what[1].endswith(".npy") and next(calls) == call
                  and os.kill(os.getpid(), number))

@@ -1,6 +1,7 @@
 """Both precisions on varied clips, against a 16-bit runtime and through a real decoder."""
 
 import functools
+import re
 import runpy
 import sys
 
@@ -63,9 +64,7 @@ def test_the_decoder_gives_the_same_words(model):
         texts = tokenizer.batch_decode(
             whisper.generate(encoder_outputs=encoded, language="en"), skip_special_tokens=True
         )
-        return [
-            "".join(filter(lambda letter: letter.isalnum() or letter == " ", text.lower())).split() for text in texts
-        ]
+        return [re.findall(r"[\w']+", text.lower()) for text in texts]
 
     expected = words(references)
     assert expected[0][:5] == ["and", "so", "my", "fellow", "americans"]

@@ -49,14 +49,16 @@ def accurate(site: Site, centring: bool) -> Arithmetic:
 
 
 def fast(site: Site, centring: bool) -> Arithmetic:
-    """Rotated int8, but int16 for the products of the first tenth that it would harm."""
+    """int16 for the first tenth, then rotated int8."""
     if site.role == "attention" and not centring:
         return FLOAT32  # integer values share a scale across keys, so a later frame would alter an earlier one
-    if _is_early(site, 1 / 10) and site.role != "down":
+    is_shallow = site.blocks <= SHALLOW
+    # In a shallow encoder few blocks follow to amplify the first MLP's rounding, and it is much of the time.
+    if _is_early(site, 1 / 10) and not (is_shallow and site.role == "down"):
         return Arithmetic(Format.INT16, 256, centring)
     if not centring:
         return Arithmetic(Format.INT16, 128)  # on int8 weights; uncentred int8 rows would err more than bf16
-    return Arithmetic(Format.INT8, 128 if site.blocks <= SHALLOW and site.role != "attention" else 256, centred=True)
+    return Arithmetic(Format.INT8, 128 if is_shallow and site.role != "attention" else 256, centred=True)
 
 
 POLICIES: dict[str, Policy] = {"accurate": accurate, "fast": fast}
