@@ -32,6 +32,14 @@ def load_audio(audio: Audio, *, sample_rate: int = SAMPLE_RATE) -> np.ndarray:
     return samples.result()
 
 
+def borrow_audio(audio: Audio, sample_rate: int) -> np.ndarray:
+    """What `load_audio` returns, for reading only: samples that need no conversion are checked and not copied."""
+    is_plain = type(audio) is np.ndarray and audio.dtype == np.float32 and audio.ndim == 1
+    if is_plain and isinstance(sample_rate, Integral) and sample_rate == SAMPLE_RATE:
+        return _checked(cast(np.ndarray, audio))
+    return load_audio(audio, sample_rate=sample_rate)
+
+
 def stream_audio(audio: Audio, sample_rate: int = SAMPLE_RATE) -> Generator[np.ndarray, None, None]:
     """What `load_audio` returns, in pieces of bounded length."""
     if isinstance(audio, str | os.PathLike) or hasattr(audio, "read"):
@@ -40,12 +48,16 @@ def stream_audio(audio: Audio, sample_rate: int = SAMPLE_RATE) -> Generator[np.n
         pieces = decode(cast(File, audio))
     else:
         pieces = _cut(audio, sample_rate)
-    for piece in _resample((_mono(samples), rate) for samples, rate in pieces):
-        if not np.isfinite(piece).all():
-            raise MelencError("the audio holds NaN or infinity")
-        if (peak := np.abs(piece).max(initial=0)) > LOUDEST:
-            raise MelencError(f"the audio reaches {peak:.3g}, beyond ±{LOUDEST:.0e}: are its bytes of another type?")
-        yield piece
+    yield from map(_checked, _resample((_mono(samples), rate) for samples, rate in pieces))
+
+
+def _checked(samples: np.ndarray) -> np.ndarray:
+    peak = max(samples.max(initial=0), -samples.min(initial=0))
+    if not np.isfinite(peak):
+        raise MelencError("the audio holds NaN or infinity")
+    if peak > LOUDEST:
+        raise MelencError(f"the audio reaches {peak:.3g}, beyond ±{LOUDEST:.0e}: are its bytes of another type?")
+    return samples
 
 
 def _cut(audio: Any, rate: int) -> Iterator[tuple[np.ndarray, int]]:

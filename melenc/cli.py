@@ -20,7 +20,9 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="melenc", description="Whisper-style audio encoders on NumPy and Numba.")
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for name in (module.name for module in pkgutil.iter_modules(commands.__path__) if module.name != "options"):
+    argv = sys.argv[1:] if argv is None else argv
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__) if module.name != "options"]
+    for name in [argv[0]] if argv and argv[0] in names else names:  # a command imports no other
         command = importlib.import_module(f"{commands.__name__}.{name}")
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)

@@ -21,13 +21,15 @@ class LiveMel:
         self._heard = self._frames = 0
         self._peak = np.float32(-np.inf)
 
-    def push(self, samples: np.ndarray) -> Iterator[np.ndarray]:
-        """The frames whose samples have now all arrived, in pieces."""
+    def push(self, samples: np.ndarray, fewest: int = 1) -> Iterator[np.ndarray]:
+        """The frames whose samples have now all arrived, in pieces. Fewer than `fewest` wait for a later call."""
         self._samples = np.concatenate([self._samples, samples])
         had_edge, self._heard = self._heard > EDGE, self._heard + len(samples)
         if self._heard > EDGE:
             if not had_edge:
                 self._samples = np.pad(self._samples, (EDGE, 0), "reflect")
+            if len(self._samples) < FFT_SIZE + (fewest - 1) * HOP:
+                return
             while len(self._samples) >= FFT_SIZE:
                 yield self._take((len(self._samples) - FFT_SIZE) // HOP + 1)
             self._samples = self._samples.copy()  # not a view that keeps a long push alive

@@ -7,7 +7,7 @@ from numbers import Integral
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from .audio import SAMPLE_RATE, Audio, load_audio
+from .audio import SAMPLE_RATE, Audio, borrow_audio
 from .engine.errors import MelencError
 
 HOP, FFT_SIZE = 160, 400
@@ -15,7 +15,8 @@ WINDOW_FRAMES = 3000
 SMALLEST_POWER = 1e-10
 DYNAMIC_RANGE = 8.0  # decades kept below the loudest value
 HANN = np.hanning(FFT_SIZE + 1)[:-1]
-FRAMES_AT_ONCE = 250  # small enough to stay in cache
+# Temporaries this small stay in cache, and the allocator reuses them instead of faulting in new pages.
+FRAMES_AT_ONCE, FFTS_AT_ONCE = 500, 100
 MOST_BINS = 512
 
 
@@ -31,7 +32,7 @@ def log_mel(audio: Audio, n_mels: int = 80, *, sample_rate: int = SAMPLE_RATE, p
     """
     if not isinstance(n_mels, Integral) or not 1 <= n_mels <= MOST_BINS:
         raise MelencError(f"n_mels must be a whole number from 1 to {MOST_BINS}, not {n_mels!r}")
-    samples = load_audio(audio, sample_rate=sample_rate)
+    samples = borrow_audio(audio, sample_rate)
     if pad and len(samples) > WINDOW_FRAMES * HOP:
         raise MelencError(
             f"the audio has {len(samples)} samples, more than the {WINDOW_FRAMES * HOP} of a 30 s window; "
@@ -53,11 +54,11 @@ def window_mel(
     power = (power_of or log_power)(padded[: (sounding - 1) * HOP + FFT_SIZE], n_mels)
     if sounding < frames:
         power = np.pad(power, ((0, 0), (0, frames - sounding)), constant_values=np.log10(SMALLEST_POWER))
-    return normalised(power, power.max())
+    return normalised(power, power.max(), out=power)
 
 
-def normalised(power: np.ndarray, peak: np.ndarray | float) -> np.ndarray:
-    mel: np.ndarray = np.maximum(power, peak - DYNAMIC_RANGE)
+def normalised(power: np.ndarray, peak: np.ndarray | float, out: np.ndarray | None = None) -> np.ndarray:
+    mel: np.ndarray = np.maximum(power, peak - DYNAMIC_RANGE, out=out)
     mel += 4
     mel /= 4
     return mel
@@ -73,7 +74,7 @@ def log_power(samples: np.ndarray, n_mels: int) -> np.ndarray:
     for first in range(0, frames, FRAMES_AT_ONCE):
         spectrum = _power_spectrum(samples[first * HOP : (first + FRAMES_AT_ONCE - 1) * HOP + FFT_SIZE])
         power = np.zeros((n_mels, spectrum.shape[1]), np.float32)
-        for lowest, bins, weights in _filters(n_mels):
+        for lowest, bins, weights in filter_terms(n_mels):
             power[lowest:] += spectrum[bins] * weights
         np.log10(np.maximum(power, SMALLEST_POWER, out=power), out=result[:, first : first + FRAMES_AT_ONCE])
     return result
@@ -82,13 +83,16 @@ def log_power(samples: np.ndarray, n_mels: int) -> np.ndarray:
 def _power_spectrum(samples: np.ndarray) -> np.ndarray:
     """(bins, frames). The FFT is in float64: in float32, a loud bin's rounding would show in the quiet ones."""
     windows = sliding_window_view(samples.astype(np.float64), FFT_SIZE)[::HOP]
-    parts = np.fft.rfft(windows * HANN).astype(np.complex64).view(np.float32)
-    parts *= parts
-    return np.ascontiguousarray((parts[:, 0::2] + parts[:, 1::2]).T)
+    spectrum = np.empty((FFT_SIZE // 2 + 1, len(windows)), np.float32)
+    for first in range(0, len(windows), FFTS_AT_ONCE):
+        parts = np.fft.rfft(windows[first : first + FFTS_AT_ONCE] * HANN).astype(np.complex64).view(np.float32)
+        parts *= parts
+        spectrum[:, first : first + FFTS_AT_ONCE] = (parts[:, 0::2] + parts[:, 1::2]).T
+    return spectrum
 
 
 @functools.lru_cache(8)
-def _filters(n_mels: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
+def filter_terms(n_mels: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
     """Slaney's triangles of equal area. Term k is the first filter with a k-th bin, then each one's bin and weight."""
     # The scale is linear up to 1 kHz, which is 15 mels, and then takes 27 mels for each factor of 6.4.
     mels = np.linspace(0, 15 + 27 * np.log(SAMPLE_RATE / 2 / 1000) / np.log(6.4), n_mels + 2)

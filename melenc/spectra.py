@@ -24,7 +24,7 @@ def log_power_for(encoder: "Encoder") -> LogPower:
         from .engine.cuda.spectra import GpuLogPower
 
         filters = np.zeros((encoder.n_mels, mel.FFT_SIZE // 2 + 1))
-        for lowest, bins, weights in mel._filters(encoder.n_mels):
+        for lowest, bins, weights in mel.filter_terms(encoder.n_mels):
             filters[np.arange(lowest, encoder.n_mels), bins] += weights[:, 0]
         runtime = cast("CudaRuntime", encoder.runtime)
         _on_gpu[encoder] = GpuLogPower(runtime, filters, mel.FFT_SIZE, mel.HOP, mel.SMALLEST_POWER)

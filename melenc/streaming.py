@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from .arrays import as_array, checked_mel
-from .audio import load_audio
+from .audio import SAMPLE_RATE, borrow_audio
 from .engine.errors import MelencError
 from .engine.masks import Blocks, key_ranges
 from .engine.shapes import concrete
@@ -68,14 +68,17 @@ class Stream:
         samples = as_array(samples, "the audio")
         if samples.ndim != 1:  # in a short piece, channels and time could not be told apart
             raise MelencError(f"push_audio takes mono samples on one axis, not shape {samples.shape}")
-        samples = load_audio(samples)
+        samples = borrow_audio(samples, SAMPLE_RATE)
         with self._turn("push_audio"):
-            return self._joined(frames for mel in self._live_mel.push(samples) for frames in self._feed(mel))
+            # Mel frames cost far less together than a few at a time, and none is of use before its block is whole.
+            block_end = (self._done + self._size - 1) * self._reach.stride + self._reach.after + 1
+            return self._joined(self._feed_audio(samples, min(block_end, len(self._mel)) - self._heard))
 
     def flush(self) -> np.ndarray:
         """End the stream, and return the frames that remain."""
         with self._turn(None):
-            rest = self._joined([*self._feed(self._live_mel.flush()), *self._advance(is_complete=True)])
+            waiting = [*self._feed_audio(np.empty(0, np.float32), 1), *self._feed(self._live_mel.flush())]
+            rest = self._joined([*waiting, *self._advance(is_complete=True)])
         self._refusal = "the stream has been flushed; start another with encoder.stream"
         del self._stepper
         return rest
@@ -101,6 +104,10 @@ class Stream:
 
     def _stem_frames(self, mel_frames: int) -> int:
         return concrete(self._stem_shape, mel_frames)[0]
+
+    def _feed_audio(self, samples: np.ndarray, fewest: int) -> Iterator[np.ndarray]:
+        for mel in self._live_mel.push(samples, fewest):
+            yield from self._feed(mel)
 
     def _feed(self, mel: np.ndarray) -> Iterator[np.ndarray]:
         while mel.size:

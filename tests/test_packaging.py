@@ -2,7 +2,10 @@ import subprocess
 import sys
 import tomllib
 
+import pytest
 from conftest import ROOT
+
+import melenc
 
 
 def test_every_source_folder_is_packaged():
@@ -18,3 +21,9 @@ def test_help_imports_nothing_heavy():
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "melenc.encoder" in modules
     assert not {"numba", "scipy", "av", "torch", "huggingface_hub"} & set(modules)
+
+
+@pytest.mark.parametrize("name", melenc.__all__)
+def test_each_public_name_can_be_the_first_import(name):
+    script = f"from melenc import {name}; print({name}.__name__)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip().endswith(name)

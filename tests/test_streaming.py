@@ -201,6 +201,14 @@ def test_live_mel_is_floored_by_its_windows_running_maximum():
         assert np.array_equal(live_mel(cut(samples, seed, 200), window=300), mel)
 
 
+def test_push_audio_gives_a_block_with_its_last_sample(toy):
+    noise = np.random.default_rng(0).standard_normal(25_000).astype(np.float32)
+    encoder = toy("accurate")
+    stream, plain, live = encoder.stream(Blocks(7)), encoder.stream(Blocks(7)), LiveMel(10, encoder.max_frames)
+    for piece in noise.reshape(-1, 40):
+        assert len(stream.push_audio(piece)) == sum(len(plain.push(mel)) for mel in live.push(piece))
+
+
 def test_push_audio_is_the_same_whatever_the_cuts(tiny):
     samples, mask = melenc.load_audio(SAMPLE)[:50_000], Blocks(25)
     expected = tiny.encode(live_mel([samples]), mask=mask)

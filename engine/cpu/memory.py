@@ -34,6 +34,7 @@ class Arena:
         self.memory, self.needed = memory, 0
         self._taken: list[tuple[int, int]] = []  # (start, end), sorted
         self._spans: dict[int, tuple[int, int]] = {}  # by the id of the array handed out
+        self._spare = aligned(0)
 
     def take(self, words: int) -> np.ndarray:
         start, room = 0, round_up(max(words, 1), LINE)
@@ -44,10 +45,16 @@ class Arena:
         span = start, start + room
         bisect.insort(self._taken, span)
         self.needed = max(self.needed, span[1])
-        array = self.memory[start : start + words] if span[1] <= len(self.memory) else np.empty(words, np.float32)
+        array = self.memory[start : start + words] if span[1] <= len(self.memory) else self._stand_in(words)
         self._spans[id(array)] = span
         return array
 
     def release(self, *arrays: np.ndarray) -> None:
         for array in arrays:
             self._taken.remove(self._spans.pop(id(array)))
+
+    def _stand_in(self, words: int) -> np.ndarray:
+        """Stand-ins share memory that is never touched. Hundreds from malloc would each fault in a huge page."""
+        if words > len(self._spare):
+            self._spare = aligned(words)
+        return self._spare[:words]

@@ -49,12 +49,12 @@ def accurate(site: Site, centring: bool) -> Arithmetic:
 
 
 def fast(site: Site, centring: bool) -> Arithmetic:
-    """int16 for the first tenth, then rotated int8."""
+    """int16 for the first sixteenth, then rotated int8."""
     if site.role == "attention" and not centring:
         return FLOAT32  # integer values share a scale across keys, so a later frame would alter an earlier one
     is_shallow = site.blocks <= SHALLOW
     # In a shallow encoder few blocks follow to amplify the first MLP's rounding, and it is much of the time.
-    if _is_early(site, 1 / 10) and not (is_shallow and site.role == "down"):
+    if _is_early(site, 1 / 16) and not (is_shallow and site.role == "down"):
         return Arithmetic(Format.INT16, 256, centring)
     if not centring:
         return Arithmetic(Format.INT16, 128)  # on int8 weights; uncentred int8 rows would err more than bf16
