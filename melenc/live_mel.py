@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .mel import FFT_SIZE, HOP, frame_count, log_power, normalised
-
-EDGE = FFT_SIZE // 2
+from .mel import EDGE, FFT_SIZE, HOP, frame_count, log_power, normalised
 
 
 class LiveMel:

@@ -11,6 +11,7 @@ from .audio import SAMPLE_RATE, Audio, borrow_audio
 from .engine.errors import MelencError
 
 HOP, FFT_SIZE = 160, 400
+EDGE = FFT_SIZE // 2  # the samples that a frame reads on each side of its centre
 WINDOW_FRAMES = 3000
 SMALLEST_POWER = 1e-10
 DYNAMIC_RANGE = 8.0  # decades kept below the loudest value
@@ -49,8 +50,8 @@ def window_mel(
     if frames == 0:
         return np.empty((n_mels, 0), np.float32)
     whole = samples if len(samples) == length else np.pad(samples, (0, length - len(samples)))
-    padded = np.pad(whole, FFT_SIZE // 2, "reflect")
-    sounding = min(frames, frame_count(len(samples) + FFT_SIZE // 2) + 1)
+    padded = np.pad(whole, EDGE, "reflect")
+    sounding = min(frames, frame_count(len(samples) + EDGE) + 1)
     power = (power_of or log_power)(padded[: (sounding - 1) * HOP + FFT_SIZE], n_mels)
     if sounding < frames:
         power = np.pad(power, ((0, 0), (0, frames - sounding)), constant_values=np.log10(SMALLEST_POWER))

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .ahead import mapped
-from .mel import FFT_SIZE, HOP, frame_count, log_power, normalised, window_mel
+from .mel import EDGE, HOP, frame_count, log_power, normalised, window_mel
 from .spectra import LogPower
 
-EDGE = FFT_SIZE // 2  # the samples that a frame reads on each side of its centre
 SPOOL_BYTES = 16 << 20  # a file's mel goes to a temporary file beyond this
 
 
