@@ -82,6 +82,19 @@ def test_other_shapes_and_weights_beyond_fp16(tmp_path, isa, width, heads, dtype
         assert error(features, loaded(folder, "reference").encode(mel)) <= 2e-5
 
 
+@every_isa
+def test_fast_with_lengths_masks_other_shapes_and_taps(tmp_path, mel, isa):
+    """Norms are shared between products only in `fast`. PyTorch's fp16 is 5e-3 from the reference on tiny."""
+    encoder, reference = on_gpu(TINY, "fast", isa), loaded(TINY, "reference")
+    batch, options = np.stack([mel[:, :701]] * 3), {"lengths": [701, 1, 334], "mask": Blocks(50)}
+    assert max(map(error, encoder.encode(batch, **options), reference.encode(batch, **options))) <= 5e-3
+    for names in ["layers.1", "layers.3"], [name for name in encoder.model.graph.named if "layers.1." in name]:
+        ours, theirs = encoder.trace(mel[:, :301], names), reference.trace(mel[:, :301], names)
+        assert max(error(ours[name], theirs[name]) for name in names) <= 5e-3
+    folder, mel = write_checkpoint(tmp_path, toy_tensors(7, 30, dtype=np.float32), 3), toy_mel(7)
+    assert error(on_gpu(folder, "fast", isa).encode(mel), loaded(folder, "reference").encode(mel)) <= 5e-3
+
+
 def test_a_large_batch_runs_in_pieces_and_repeats_its_bits(mel):
     batch = np.stack([np.roll(mel, 7 * i, axis=1) for i in range(19)])
     encoder = on_gpu(TINY, "fast")
@@ -141,6 +154,29 @@ def test_values_beyond_fp16_are_an_error(tmp_path):
     tensors["layers.0.fc1.weight"] *= 1e6
     with pytest.raises(MelencError, match="overflow fp16"):
         on_gpu(write_checkpoint(tmp_path, tensors)).encode(toy_mel())
+
+
+@pytest.mark.parametrize("precision", ["fast", "accurate"])
+def test_values_beyond_fp16_are_an_error_with_device_arrays(torch, tmp_path, precision):
+    """One model overflows on any mel, and the other only on one far beyond the usual range."""
+    mel = torch.from_numpy(toy_mel()).cuda()
+    for name, factor, loudness in ("layers.0.fc1.weight", 1e6, 1), ("conv1.weight", 30, 2000):
+        tensors = toy_tensors(dtype=np.float32)
+        tensors[name] *= factor
+        encoder = on_gpu(write_checkpoint(tmp_path / name, tensors), precision)
+        with pytest.raises(MelencError, match="overflow fp16"):
+            encoder.encode(mel * loudness)
+    for usable in mel, mel * 20:
+        assert torch.from_dlpack(encoder.encode(usable)).isfinite().all()
+
+
+@every_isa
+@pytest.mark.parametrize("size", [1e5, 1e9])
+def test_fast_takes_a_residual_stream_beyond_fp16(tmp_path, isa, size):
+    tensors = toy_tensors(dtype=np.float32)
+    tensors["layers.0.self_attn.out_proj.bias"][:3] = size, -size, size / 2
+    folder = write_checkpoint(tmp_path, tensors)
+    assert error(on_gpu(folder, "fast", isa).encode(toy_mel()), loaded(folder, "reference").encode(toy_mel())) <= 2e-3
 
 
 UNDER_THE_SANITIZER = """

@@ -14,16 +14,20 @@ import melenc
 from melenc import MelencError
 from melenc.engine.cuda import gpu, tilings
 from melenc.kernels.cuda import ampere, attention, build, hopper, matmul, rows, spectrum
+from melenc.kernels.cuda.layout import FLOAT
 
-SHARED_BYTES = {hopper: 227 * 1024, ampere: 99 * 1024}
+
+def every_product(isa):
+    for format, choices in tilings.HOPPER_PRODUCTS.items():
+        for tiling in choices if isa is hopper else [tilings.AMPERE_PRODUCT]:
+            yield from (matmul.matmul(isa, tiling, format, gelu) for gelu in (False, True))
 
 
 def every_kernel(isa):
-    products = tilings.HOPPER_PRODUCTS if isa is hopper else [tilings.AMPERE_PRODUCT]
     attentions = [tilings.attention_tiling(isa, size, parts, 1, 1, 1) for size in (64, 128) for parts in (1, 2)]
     attentions += tilings.HOPPER_ATTENTIONS if isa is hopper else []
     yield from (rows.copy(isa), rows.gather(isa), rows.normalise(isa, 1280), spectrum.spectrum(isa, 400, 160))
-    yield from (matmul.matmul(isa, tiling) for tiling in products)
+    yield from every_product(isa)
     yield from (attention.attention(isa, tiling) for tiling in dict.fromkeys(attentions))
 
 
@@ -32,14 +36,14 @@ def test_every_kernel_assembles_into_registers(kernel):
     architecture = "90a" if kernel.isa is hopper else "80"
     binary, report = build.assemble(build.to_ptx(kernel, architecture), architecture)
     assert binary.startswith(b"\x7fELF")
-    assert kernel.shared_bytes * kernel.resident <= SHARED_BYTES[kernel.isa]
+    assert kernel.shared_bytes * kernel.resident <= kernel.isa.SHARED_BYTES
     assert "Performance Loss" not in report and "ignored" not in report, report
     if kernel.function.__name__ != "spectrum":  # the library's cosine keeps a few words on the stack
         assert re.search(r"\b0 bytes stack frame", report), report
 
 
 def test_the_newest_gpus_take_the_ampere_kernels():
-    code = build.to_ptx(matmul.matmul(ampere, tilings.AMPERE_PRODUCT), "120")
+    code = build.to_ptx(matmul.matmul(ampere, tilings.AMPERE_PRODUCT, FLOAT, True), "120")
     assert build.assemble(code, "120")[0].startswith(b"\x7fELF")
 
 

@@ -8,10 +8,13 @@ from gpus import INSTRUCTION_SETS, GuardedHeap, needs_gpu
 from kernel_cases import normal
 
 from melenc.engine import ops
-from melenc.engine.cuda.constants import upload_weights
-from melenc.engine.cuda.jobs import Jobs
+from melenc.engine.cuda import tilings
+from melenc.engine.cuda.constants import upload_layer, upload_row, upload_weights
+from melenc.engine.cuda.jobs import Jobs, NextNorm
+from melenc.engine.cuda.ranges import columns_of
 from melenc.engine.masks import Blocks
-from melenc.kernels.cuda.layout import ADD, FLOAT, HALF, SPLIT
+from melenc.kernels.cuda import hopper
+from melenc.kernels.cuda.layout import FLOAT, HALF, SPLIT
 from melenc.kernels.cuda.rows import Clips, Spans
 
 pytestmark = needs_gpu
@@ -34,13 +37,23 @@ def result_of(jobs, out, width):
     return jobs.heap.output(out, width)
 
 
+def layer_of(jobs, matrix, bias=None, *norm):
+    bias = np.zeros(len(matrix)) if bias is None else bias
+    weights = upload_weights(jobs.heap, matrix, jobs.format == SPLIT)
+    return upload_layer(jobs.heap, weights, bias, columns_of(matrix, bias, *norm))
+
+
+def operand_of(jobs, x, depth, rows, spans=None):
+    operand = jobs.heap.take(rows, depth, jobs.format)
+    jobs.gather(jobs.heap.input(x), Clips(1, len(x), 0, 0, 0), spans or Spans(1, depth, depth), operand)
+    return operand
+
+
 def multiply(jobs, x, matrix, bias=None, gelu=False, residual=None, spans=None, rows=None, format=FLOAT):
     heap, rows = jobs.heap, rows or len(x)
-    weights = upload_weights(heap, matrix, np.zeros(len(matrix)) if bias is None else bias, jobs.format == SPLIT)
-    operand = heap.take(rows, matrix.shape[1], jobs.format)
-    jobs.gather(heap.input(x), Clips(1, len(x), 0, 0, 0), spans or Spans(1, x.shape[1], x.shape[1]), operand)
+    operand = operand_of(jobs, x, matrix.shape[1], rows, spans)
     out = heap.take(rows, len(matrix), format) if residual is None else heap.input(residual)
-    jobs.product(operand, weights, gelu, out if residual is None else out._replace(format=ADD))
+    jobs.product(operand, layer_of(jobs, matrix, bias), gelu, out, residual is not None)
     return result_of(jobs, out, len(matrix))
 
 
@@ -69,6 +82,36 @@ def test_products_of_many_tiles_repeat_their_bits(jobs, rows, depth, columns):
     first, second = (multiply(jobs, x, matrix, bias, gelu=True, format=jobs.format) for _ in range(2))
     assert error(first, ops.gelu.evaluate(x @ np.float64(matrix).T + bias)) < TOLERANCE[jobs.format]
     assert np.array_equal(first, second)
+
+
+@pytest.mark.parametrize("choice", range(max(map(len, tilings.HOPPER_PRODUCTS.values()))))
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 64, 9), (333, 200, 130), (9001, 900, 1350)])
+def test_every_tiling_adds_and_shares_a_norm(jobs, monkeypatch, choice, rows, depth, width):
+    """The stream has a mean of one deviation and an outlier channel. Split operands never share a norm."""
+
+    def tiling(isa, out, *_):
+        choices = tilings.HOPPER_PRODUCTS[out.format] if isa is hopper else [tilings.AMPERE_PRODUCT]
+        return choices[choice % len(choices)]
+
+    monkeypatch.setattr("melenc.engine.cuda.jobs.product_tiling", tiling)
+    rng, heap, epsilon = np.random.default_rng(choice), jobs.heap, 0.25
+    x, residual, (bias, gain, shift) = normal(rng, rows, depth), normal(rng, rows, width) + 1, normal(rng, 3, width)
+    first, second = (np.float16(normal(rng, *shape) / 30) for shape in ((width, depth), (500, width)))
+    residual[:, 3] *= 30
+    stream, out = heap.input(residual), heap.take(rows, len(second), jobs.format)
+    operand, layer = operand_of(jobs, x, depth, rows), layer_of(jobs, second, None, gain, shift)
+    if jobs.format == HALF:
+        norm = NextNorm(upload_row(heap, gain / 64), 1 / 64, width, epsilon)
+        normed = jobs.product(operand, layer_of(jobs, first, bias), False, stream, True, norm)
+    else:
+        jobs.product(operand, layer_of(jobs, first, bias), False, stream, True)
+        normed = heap.take(rows, width, SPLIT)
+        jobs.normalise(stream, width, heap.input(gain), heap.input(shift), epsilon, normed)
+    jobs.product(normed, layer, True, out)
+    expected = x @ np.float64(first).T + bias + residual
+    assert error(result_of(jobs, stream, width), expected) < TOLERANCE[jobs.format]
+    expected = ops.gelu.evaluate(ops.layer_norm.evaluate(expected, gain, shift, epsilon) @ np.float64(second).T)
+    assert error(result_of(jobs, out, len(second)), expected) < TOLERANCE[jobs.format]
 
 
 @pytest.mark.parametrize("size", [1e-9, 1.0, 1e6])

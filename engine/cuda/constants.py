@@ -7,20 +7,27 @@ import numpy as np
 
 from ...kernels.cuda.layout import CHUNK, FLOAT, HALF, SPLIT, Matrix
 from ..cpu.constants import not_finite
+from ..fused import Dense
 from ..graph import Node, fingerprint
 from ..reference import constant_value
 from .memory import Heap, padded
-
-WIDEST_TILE = 192  # a tile reads this many biases, even past the last column
+from .ranges import Columns, SharedNorm, columns_of, constant_norm
 
 
 class Weights(NamedTuple):
     matrix: Matrix
+    scale: float  # the matrix was divided by it
+
+
+class Layer(NamedTuple):
+    weights: Weights
+    columns: Columns
     bias: int
-    scale: float  # the matrix and the bias were divided by it
+    bias_after_norm: int  # this and the next are for a product that ends the norm before it
+    weight_sums: int
 
 
-def upload_weights(heap: Heap, matrix: np.ndarray, bias: np.ndarray, exact: bool) -> Weights:
+def upload_weights(heap: Heap, matrix: np.ndarray, exact: bool) -> Weights:
     """In fp16, with low parts beside it if it is not exactly that and must be kept `exact`."""
     scale, format = 1.0, HALF
     with np.errstate(over="ignore"):
@@ -33,8 +40,16 @@ def upload_weights(heap: Heap, matrix: np.ndarray, bias: np.ndarray, exact: bool
         halves = scaled.astype(np.float16)
         if exact and (low := (scaled - halves).astype(np.float16)).any():
             halves, format = np.hstack([halves, low]), SPLIT
-    biases = np.pad(bias.astype(np.float32) / np.float32(scale), (0, WIDEST_TILE + CHUNK))
-    return Weights(Matrix(heap.upload(halves), len(halves), columns, format), heap.upload(biases), scale)
+    return Weights(Matrix(heap.upload(halves), len(halves), columns, format), scale)
+
+
+def upload_row(heap: Heap, values: np.ndarray) -> int:
+    return heap.upload(padded(values))
+
+
+def upload_layer(heap: Heap, weights: Weights, bias: np.ndarray, columns: Columns) -> Layer:
+    rows = (upload_row(heap, row) for row in (bias, columns.offsets, columns.weight_sums))
+    return Layer(weights, columns, *rows)
 
 
 def _finite_value(node: Node) -> np.ndarray:
@@ -49,6 +64,8 @@ class Constants:
         self._heap, self._exact = heap, exact
         self._matrices: dict[Hashable, Matrix] = {}
         self._weights: dict[Hashable, Weights] = {}
+        self._layers: dict[Hashable, Layer] = {}
+        self._gains: dict[Hashable, int] = {}
 
     def matrix(self, node: Node) -> Matrix:
         key = fingerprint(node)
@@ -57,10 +74,20 @@ class Constants:
             self._matrices[key] = Matrix(self._heap.upload(values), len(values), values.shape[1], FLOAT)
         return self._matrices[key]
 
-    def weights(self, weight: Node, bias: Node) -> Weights:
-        key = fingerprint(weight), fingerprint(bias)
-        if key not in self._weights:
-            matrix = _finite_value(weight)
+    def layer(self, product: Dense) -> Layer:
+        """Plans that join a product to different norms, or to none, still share its weights."""
+        sources = product.weight, product.bias, *constant_norm(product)
+        key = tuple(map(fingerprint, sources))
+        if key not in self._layers:
+            matrix, bias, *norm = map(_finite_value, sources)
             matrix = matrix.reshape(len(matrix), -1)
-            self._weights[key] = upload_weights(self._heap, matrix, _finite_value(bias), self._exact)
-        return self._weights[key]
+            if key[0] not in self._weights:
+                self._weights[key[0]] = upload_weights(self._heap, matrix, self._exact)
+            self._layers[key] = upload_layer(self._heap, self._weights[key[0]], bias, columns_of(matrix, bias, *norm))
+        return self._layers[key]
+
+    def gain(self, norm: SharedNorm) -> int:
+        key = fingerprint(norm.gain), norm.scale
+        if key not in self._gains:
+            self._gains[key] = upload_row(self._heap, constant_value(norm.gain).astype(np.float64) * norm.scale)
+        return self._gains[key]

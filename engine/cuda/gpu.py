@@ -134,6 +134,14 @@ class Gpu:
             self._functions[kernel] = function, _launch_config(kernel)
         return self._functions[kernel]
 
+    def capacity(self, kernel: Kernel) -> int:
+        """How many of the kernel's blocks run at once. Some multiprocessors are too far apart to join a cluster."""
+        if kernel.cluster == 1:
+            return self.multiprocessors * kernel.resident
+        function, config = self._loaded(kernel)
+        config.gridDimX = kernel.cluster
+        return kernel.cluster * int(check(driver.cuOccupancyMaxActiveClusters(function, config)))
+
     def launch(self, kernel: Kernel, blocks: int, job: tuple[Any, ...], maps: bytes = b"", stream: Any = None) -> None:
         function, config = self._loaded(kernel)
         config.gridDimX, config.hStream, words = blocks, stream or self.stream, tuple(words_of(job))
@@ -163,12 +171,12 @@ class Gpu:
 
 
 def _launch_config(kernel: Kernel) -> Any:
-    early, pair, names = driver.CUlaunchAttribute(), driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
+    early, cluster, names = driver.CUlaunchAttribute(), driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
     early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
-    pair.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    pair.value.clusterDim.x, pair.value.clusterDim.y, pair.value.clusterDim.z = kernel.cluster, 1, 1
-    config, attributes = driver.CUlaunchConfig(), [early] * kernel.isa.STARTS_EARLY + [pair] * (kernel.cluster > 1)
+    cluster.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = kernel.cluster, 1, 1
+    config, attributes = driver.CUlaunchConfig(), [early] * kernel.isa.STARTS_EARLY + [cluster] * (kernel.cluster > 1)
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     config.blockDimX, config.sharedMemBytes = kernel.threads, kernel.shared_bytes
     config.attrs, config.numAttrs = attributes, len(attributes)

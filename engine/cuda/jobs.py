@@ -1,22 +1,54 @@
 """Kernel launches for each kind of work."""
 
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
 from ...kernels.cuda import attention, matmul, rows
-from ...kernels.cuda.layout import CHUNK, FLOAT, HALF, PATCH_ROWS, SLAB, SPLIT, Matrix
+from ...kernels.cuda.epilogue import Epilogue, Moments
+from ...kernels.cuda.layout import (
+    CHUNK,
+    FLOAT,
+    HALF,
+    PATCH_COLUMNS,
+    PATCH_ROWS,
+    SLAB,
+    SPLIT,
+    TILE_ROWS,
+    Matrix,
+    row_bytes,
+)
 from ...kernels.cuda.rows import Clips, Spans
 from ...kernels.functions import LOG2_E
 from ...kernels.native import ceil_div, round_up
 from ..errors import MelencError
 from ..masks import Mask, key_ranges
-from .constants import Weights
+from .constants import Layer
 from .gpu import Launch
 from .memory import Heap
 from .tilings import attention_tiling, product_tiling, task_count, tile_count, tile_map
 
 HEAD_SIZES = (64, 128)
+
+
+class NextNorm(NamedTuple):
+    gain: int
+    scale: float  # the gain was multiplied by it
+    width: int
+    epsilon: float
+
+
+class HalfNormed(NamedTuple):
+    """What a product leaves for the next when they share the norm between them."""
+
+    operand: Matrix
+    moments: Matrix
+    norm: NextNorm
+
+
+def _as_moments(matrix: Matrix) -> Moments:
+    return Moments(matrix.address, matrix.rows, row_bytes(matrix))
 
 
 class Jobs:
@@ -37,14 +69,47 @@ class Jobs:
         job = rows.Gather(x, clips, clips.rows * (x.rows > clips.rows), spans, out.rows // clips.number, out)
         self.launches.append(Launch(rows.gather(self.isa), ceil_div(out.rows * out.columns, 4 * rows.THREADS), job))
 
-    def product(self, x: Matrix, weights: Weights, gelu: bool, out: Matrix) -> None:
+    def product(
+        self,
+        x: Matrix | HalfNormed,
+        layer: Layer,
+        gelu: bool,
+        out: Matrix,
+        adds: bool = False,
+        next_norm: NextNorm | None = None,
+    ) -> HalfNormed | None:
+        """It `adds` to what `out` holds, or overwrites it. With a `next_norm`, it also makes the next product's x."""
+        weights, halves = layer.weights, out
+        epilogue = Epilogue(out, layer.bias, weights.scale, adds)
+        if isinstance(x, HalfNormed):
+            epilogue = epilogue._replace(
+                bias=layer.bias_after_norm,
+                scale=weights.scale / x.norm.scale,
+                moments=_as_moments(x.moments),
+                gains=layer.weight_sums,
+                share=1 / x.norm.width,
+                epsilon=float(x.norm.epsilon),
+            )
+            x = x.operand
         terms = 1 + (x.format == SPLIT) + (weights.matrix.format == SPLIT)
-        tiling = product_tiling(self.isa, out, terms * x.columns, self._multiprocessors)
-        tiled = (x, matmul.TILE_ROWS), (weights.matrix, tiling.columns // tiling.blocks), (out, PATCH_ROWS)
-        maps = b"".join(tile_map(self.isa, *pair) for pair in tiled)
-        job = matmul.Product(x.columns, terms, weights.bias, weights.scale, gelu, out)
-        blocks = min(tile_count(tiling, out), self._multiprocessors // tiling.blocks * tiling.blocks)
-        self.launches.append(Launch(matmul.matmul(self.isa, tiling), blocks, job, maps))
+        tiling, half_normed = product_tiling(self.isa, out, terms * x.columns, self._multiprocessors), None
+        if next_norm:
+            halves = self.heap.take(out.rows, out.columns, HALF)
+            moments = self.heap.take(ceil_div(out.columns * tiling.pieces, tiling.columns), 2 * out.rows, FLOAT)
+            epilogue = epilogue._replace(moments=_as_moments(moments), gains=next_norm.gain, operand=halves)
+            half_normed = HalfNormed(halves, moments, next_norm)
+        maps = (
+            tile_map(self.isa, x, TILE_ROWS // tiling.across),
+            tile_map(self.isa, weights.matrix, tiling.columns // tiling.down),
+            *(tile_map(self.isa, result, PATCH_ROWS, PATCH_COLUMNS) for result in (halves, out)),
+        )
+        kernel = matmul.matmul(self.isa, tiling, out.format, gelu)
+        tiles, capacity = tile_count(tiling, out), self.heap.gpu.capacity(kernel)
+        clusters_across = ceil_div(out.columns, tiling.across * tiling.columns)
+        # In a single wave all blocks read the same depth at the same time, and never again.
+        job = matmul.Product(tiles, clusters_across, x.columns, terms, tiles <= capacity and terms == 1, epilogue)
+        self.launches.append(Launch(kernel, min(tiles, capacity), job, b"".join(maps)))
+        return half_normed
 
     def attention(
         self, qkv: Matrix, clips: Clips, heads: int, size: int, scale: float, mask: Mask | None, out: Matrix

@@ -1,12 +1,14 @@
 """Memory on the GPU, and pinned memory on the way to it."""
 
 import ctypes
+from enum import IntEnum
 from functools import partial
 
 import numpy as np
 from cuda.bindings import driver
 
 from ...kernels.cuda.layout import CHUNK, Matrix, row_bytes
+from ...kernels.cuda.rows import Watch
 from ...kernels.native import round_up
 from ..errors import MelencError
 from .gpu import Gpu, check
@@ -75,16 +77,20 @@ def padded(values: np.ndarray, rows: int = 1, dtype: type = np.float32) -> np.nd
     return result
 
 
+class Report(IntEnum):
+    BAD_INPUT, UNUSUAL_INPUT, OVERFLOW = range(3)
+
+
 class Dock:
     """Pinned floats and as many on the GPU, through which one piece of a batch goes in and out.
 
-    Kernels can write pinned memory directly, and leave a value that is out of range in `report`.
+    Kernels can write pinned memory directly, and leave values that are out of range in `reports`.
     """
 
     def __init__(self, gpu: Gpu, floats: int) -> None:
         self._gpu, self._heap = gpu, Heap(gpu)
-        self.address = self._heap.allocate(4 * floats + 4)
-        pinned = int(check(driver.cuMemAllocHost(4 * floats + 4)))
+        self.address = self._heap.allocate(4 * (floats + len(Report)))
+        pinned = int(check(driver.cuMemAllocHost(4 * (floats + len(Report)))))
         self._event = event = gpu.event()
 
         def release() -> None:
@@ -92,10 +98,12 @@ class Dock:
             driver.cuMemFreeHost(pinned)
             driver.cuEventDestroy(event)
 
-        block = (ctypes.c_float * (floats + 1)).from_address(pinned)
+        block = (ctypes.c_float * (floats + len(Report))).from_address(pinned)
         gpu.release_with(block, release)  # which every view keeps alive
-        self.host, self.report = np.split(np.ctypeslib.as_array(block), [floats])
-        self.report_address = pinned + 4 * floats
+        self.host, self.reports = np.split(np.ctypeslib.as_array(block), [floats])
+
+    def watch(self, report: Report, limit: float) -> Watch:
+        return Watch(limit, self.reports.ctypes.data + 4 * report)
 
     def send(self, floats: int) -> None:
         check(driver.cuMemcpyHtoDAsync(self.address, self.host.ctypes.data, 4 * floats, self._gpu.uploads))
@@ -127,7 +135,7 @@ class Docks:
         with self._gpu.turn():
             fitting = [index for index, dock in enumerate(self._idle) if len(dock.host) == size]
             dock = self._idle.pop(fitting[-1]) if fitting else Dock(self._gpu, size)
-        dock.report[0] = 0
+        dock.reports[:] = 0
         return dock
 
     def put_back(self, dock: Dock) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ...kernels.cuda.layout import ADD, FLOAT, Matrix, row_bytes
+from ...kernels.cuda.layout import FLOAT, Matrix, row_bytes
 from ...kernels.cuda.rows import Clips, Spans
 from .. import ops, reference
 from ..errors import MelencError
@@ -15,8 +15,9 @@ from ..graph import Node
 from ..plan import OPS_WITH_KERNELS, Plan, Step
 from ..shapes import Time, concrete
 from .constants import Constants
-from .jobs import HEAD_SIZES, Jobs
+from .jobs import HEAD_SIZES, HalfNormed, Jobs, NextNorm
 from .memory import Heap, padded
+from .ranges import Ranges
 
 
 def takes_batches(plan: Plan) -> bool:
@@ -68,10 +69,11 @@ def _run_in_numpy(heap: Heap, node: Node, frames: int, matrices: dict[Node, Matr
 class Program:
     """Before `run`, each clip's inputs go in `clip_of(node, index)`, and its length in frames at `lengths`."""
 
-    def __init__(self, plan: Plan, count: int, frames: int, constants: Constants, jobs: Jobs) -> None:
+    def __init__(self, plan: Plan, ranges: Ranges, count: int, frames: int, constants: Constants, jobs: Jobs) -> None:
         self._count, self._frames, self._constants, self._jobs, self.heap = count, frames, constants, jobs, jobs.heap
         self.lengths = self.heap.allocate(4 * count)
-        self._operands = _operands(plan)
+        self._operands, self._shared_norms = _operands(plan), ranges.shared_norms
+        self._half_normed: dict[Node, HalfNormed | None] = {}  # by their readers
         self._matrices = {node: self._take(node) for node in plan.graph.inputs.values()}
         self._stages: list[Callable[[], None]] = []
         for step in plan.steps:
@@ -126,22 +128,33 @@ class Program:
         self._jobs.normalise(self._matrix(x), width, self._matrix(gain), self._matrix(shift), epsilon, out)
 
     def _dense(self, product: Dense, step: Step) -> Matrix:
-        weights = self._constants.weights(product.weight, product.bias)
-        operand = x = self._matrix(product.x)
-        if x.format == FLOAT:
-            rows = self._count * flat_shape(step.node, self._frames)[0]
-            operand = self.heap.take(rows, weights.matrix.columns, self._jobs.format)
-            if product.norm:
-                self._normalise(product.x, *product.norm, operand)
-            else:
-                *taps, width = concrete(product.weight.shape)[1:]
-                spans = Spans(math.prod(taps), width, width, 1, 0, product.stride, -product.padding[0])
-                self._jobs.gather(x, self._clips(product.x), spans, operand)
+        layer, adds = self._constants.layer(product), product.residual is not None
         out = self._residual(product.residual, step) if product.residual else self._take(step.node)
-        self._jobs.product(operand, weights, product.gelu, out._replace(format=ADD) if product.residual else out)
-        if operand is not x:
-            self.heap.release(operand)
+        x = self._half_normed.pop(step.node, None) or self._operand(product, layer.weights.matrix.columns, out.rows)
+        if (norm := self._shared_norms.get(step.node)) and norm.reader in self._operands:
+            width, epsilon = flat_shape(step.node, self._frames)[1], norm.reader.attrs["epsilon"]
+            next_norm = NextNorm(self._constants.gain(norm), norm.scale, width, epsilon)
+            self._half_normed[norm.reader] = self._jobs.product(x, layer, product.gelu, out, adds, next_norm)
+        else:
+            self._jobs.product(x, layer, product.gelu, out, adds)
+        if isinstance(x, HalfNormed):
+            self.heap.release(x.operand, x.moments)
+        elif x != self._matrix(product.x):
+            self.heap.release(x)
         return out
+
+    def _operand(self, product: Dense, depth: int, rows: int) -> Matrix:
+        x = self._matrix(product.x)
+        if x.format != FLOAT:
+            return x
+        operand = self.heap.take(rows, depth, self._jobs.format)
+        if product.norm:
+            self._normalise(product.x, *product.norm, operand)
+        else:
+            *taps, width = concrete(product.weight.shape)[1:]
+            spans = Spans(math.prod(taps), width, width, 1, 0, product.stride, -product.padding[0])
+            self._jobs.gather(x, self._clips(product.x), spans, operand)
+        return operand
 
     def _residual(self, residual: Node, step: Step) -> Matrix:
         """A matrix for a product to add to: the residual itself if nothing else needs it, or else a copy."""

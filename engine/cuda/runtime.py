@@ -23,8 +23,9 @@ from .arrays import View
 from .constants import Constants
 from .gpu import Gpu, OutOfMemory, the_gpu
 from .jobs import Jobs
-from .memory import Dock, Docks, Heap
+from .memory import Dock, Docks, Heap, Report
 from .program import Program, flat_shape, takes_batches
+from .ranges import USUAL_INPUT, Columns, Ranges
 
 PLANS_KEPT, PROGRAMS_KEPT, PROGRAM_BYTES_KEPT = 16, 32, 2**31
 LENGTH_STEP = 256  # clips are padded to a multiple of this many frames, so that many lengths share a graph
@@ -58,6 +59,10 @@ class CudaRuntime:
         self._programs: dict[tuple[Plan, int, int], Program] = {}
         self.docks = Docks(self.gpu)
         self._constants = Constants(Heap(self.gpu), exact=precision == "accurate")
+        # Split operands are exact enough only if a row's mean is taken off before they are rounded.
+        columns = functools.partial(_columns, self._constants)
+        ranges = functools.partial(Ranges, columns=columns, share_norms=self._format == HALF)
+        self._ranges = functools.lru_cache(PLANS_KEPT)(ranges)
         self._load(self.plan(tuple(graph.outputs), None))
 
     def _load(self, plan: Plan) -> None:
@@ -66,7 +71,7 @@ class CudaRuntime:
             weights = Dense.of(node)[1:3] if node.op is dense else ()
             with self.gpu.turn():
                 if weights:
-                    self._constants.weights(*weights)
+                    self._constants.layer(Dense.of(node))
                 for source in node.inputs:
                     if source.is_constant and source not in weights:
                         self._constants.matrix(source)
@@ -98,10 +103,13 @@ class CudaRuntime:
     ) -> float:
         """Queue each mel's `output` into its target, with zeros after it.
 
-        It returns once the inputs have been read, with one of their values that is NaN or beyond ±limit, or else 0.
+        It returns one of their values that is NaN or beyond ±limit, or else 0. It does so once they have been read,
+        unless the model could overflow on them: then it waits for the results, and checks those.
         """
         plan, dock = self.plan(("output",), mask), self.docks.take(0)
         node, pairs = plan.graph.outputs["output"], list(zip(mels, targets, strict=True))
+        with self.gpu.turn():
+            is_safe = self._ranges(plan).is_safe
         remaining = (target for mel, target in pairs if mel.shape[0])
         for piece in self._pieces(plan, ({"mel": mel} for mel in mels if mel.shape[0]), DEVICE_PIECE, most_frames):
             with self.gpu.turn():
@@ -110,14 +118,19 @@ class CudaRuntime:
                 program.run()
                 for index, length in enumerate(piece.lengths):
                     x = _rows_of(program.clip_of(node, index), *flat_shape(node, length))
-                    self._copy(rows.Copy(x, next(remaining)))
+                    self._copy(rows.Copy(x, next(remaining), dock.watch(Report.OVERFLOW, LARGEST_FLOAT)))
         for target in (target for mel, target in pairs if not mel.shape[0]):
             with self.gpu.turn():
                 self._copy(rows.Copy(_rows_of(target, 0, 0), target))
         dock.wait()
-        report = float(dock.report[0])
+        if dock.reports[Report.UNUSUAL_INPUT] or not is_safe:
+            with self.gpu.turn():
+                dock.mark(self.gpu.stream)
+            dock.wait()
+        if not (bad_value := float(dock.reports[Report.BAD_INPUT])):
+            _refuse_overflow(dock)
         self.docks.put_back(dock)
-        return report
+        return bad_value
 
     def _pieces(self, plan: Plan, clips: Iterable[Feeds], budget: int, most_frames: int) -> Iterator[Piece]:
         batches, piece = self._takes_batches(plan), Piece([], [], 0)
@@ -136,7 +149,8 @@ class CudaRuntime:
 
     def _program(self, plan: Plan, count: int, frames: int) -> Program:
         def bind() -> Program:
-            return Program(plan, count, frames, self._constants, Jobs(self.isa, self._format, Heap(self.gpu)))
+            jobs = Jobs(self.isa, self._format, Heap(self.gpu))
+            return Program(plan, self._ranges(plan), count, frames, self._constants, jobs)
 
         programs, key = self._programs, (plan, count, frames)
         if key in programs:
@@ -161,12 +175,13 @@ class CudaRuntime:
 
     def _feed(self, plan: Plan, piece: Piece, limit: float, dock: Dock) -> Program:
         program = self._program(plan, len(piece.clips), piece.frames)
+        watches = dock.watch(Report.BAD_INPUT, limit), dock.watch(Report.UNUSUAL_INPUT, USUAL_INPUT)
         for index, (clip, length) in enumerate(zip(piece.clips, piece.lengths, strict=True)):
             for name, node in plan.graph.inputs.items():
                 view = clip[name]
                 x = rows.Strided(view.address, rows.FLOAT_TYPES.index(view.dtype), *view.shape, *view.strides)
                 out, note = program.clip_of(node, index), program.lengths + 4 * index
-                self._copy(rows.Copy(x, out, limit, dock.report_address, length, note))
+                self._copy(rows.Copy(x, out, *watches, length, note))
         return program
 
     def _submit(self, plan: Plan, piece: Piece) -> tuple[Dock, list[dict[str, np.ndarray]]]:
@@ -197,7 +212,7 @@ class CudaRuntime:
                     count, width = flat_shape(node, length)
                     x = _rows_of(program.clip_of(node, index), count, width)
                     out = Matrix(dock.address + 4 * used, count, width, FLOAT)
-                    self._copy(rows.Copy(x, out, LARGEST_FLOAT, dock.report_address))
+                    self._copy(rows.Copy(x, out, dock.watch(Report.OVERFLOW, LARGEST_FLOAT)))
                     results[-1][name] = dock.host[used : used + count * width].reshape(concrete(node.shape, length))
                     used += count * width
             dock.fetch(sent, used - sent)
@@ -205,10 +220,18 @@ class CudaRuntime:
 
     def _collect(self, dock: Dock, results: list[dict[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
         dock.wait()
-        if dock.report[0]:
-            raise MelencError("the model's values overflow fp16 on the GPU for this input; device='cpu' has more range")
+        _refuse_overflow(dock)
         yield from results
         self.docks.put_back(dock)
+
+
+def _refuse_overflow(dock: Dock) -> None:
+    if dock.reports[Report.OVERFLOW]:
+        raise MelencError("the model's values overflow fp16 on the GPU for this input; device='cpu' has more range")
+
+
+def _columns(constants: Constants, product: Dense) -> Columns:
+    return constants.layer(product).columns
 
 
 def _rows_of(matrix: Matrix, count: int, width: int) -> rows.Strided:

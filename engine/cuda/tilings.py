@@ -7,20 +7,19 @@ import numpy as np
 from cuda.bindings import driver
 
 from ...kernels.cuda import attention, hopper, matmul
-from ...kernels.cuda.layout import FLOAT, ROW_BYTES, SLAB, Matrix, row_bytes
+from ...kernels.cuda.layout import CHUNK, FLOAT, HALF, SLAB, SPLIT, TILE_ROWS, Matrix, row_bytes
 from ...kernels.native import ceil_div, round_up
 from .gpu import check
 
 MAP_BYTES = 128
 
-# Every GPU since Ampere has 99 KiB of shared memory for a block, and Hopper has 227.
-AMPERE_PRODUCT = matmul.Tiling(128, slots=3, teams=1)
-HOPPER_PRODUCTS = (
-    matmul.Tiling(64, slots=8, teams=1),
-    matmul.Tiling(128, slots=6, teams=1, blocks=2),
-    matmul.Tiling(128, slots=6, teams=2, blocks=2),
-    matmul.Tiling(192, slots=4, teams=2, blocks=2),
-)
+AMPERE_PRODUCT = matmul.Tiling(128, teams=1)
+_NARROW = matmul.Tiling(64, teams=1), matmul.Tiling(128, teams=1, down=2), matmul.Tiling(128, teams=2, down=2)
+HOPPER_PRODUCTS = {  # by the result's format, which decides what fits in registers and shared memory
+    HALF: (*_NARROW, matmul.Tiling(160, teams=2, down=2), matmul.Tiling(192, teams=2, down=2)),
+    SPLIT: (*_NARROW, matmul.Tiling(160, teams=2, down=2)),
+    FLOAT: (*_NARROW, matmul.Tiling(192, teams=2, down=2, pieces=2)),
+}
 # Each with the microseconds that one wave of its tasks takes over 1500 keys.
 HOPPER_ATTENTIONS = {
     attention.Tiling(64, 1, groups=1, keys=128, slots=3, query_slots=1, resident=2): 14.2,
@@ -31,17 +30,21 @@ HOPPER_SPLIT_ATTENTION = attention.Tiling(64, 2, groups=2, keys=128, slots=2)
 
 
 def tile_count(tiling: matmul.Tiling, out: Matrix) -> int:
-    return round_up(ceil_div(out.rows, matmul.TILE_ROWS), tiling.blocks) * ceil_div(out.columns, tiling.columns)
+    down, across = ceil_div(out.rows, TILE_ROWS), ceil_div(out.columns, tiling.columns)
+    return round_up(down, tiling.down) * round_up(across, tiling.across)
 
 
 def product_tiling(isa: ModuleType, out: Matrix, depth: int, multiprocessors: int) -> matmul.Tiling:
-    def cost(tiling: matmul.Tiling) -> float:
-        """Fitted to an H200: wide tiles read less per product, and two teams hide all but the last tile's stores."""
+    def cycles(tiling: matmul.Tiling) -> float:
+        """Fitted to an H100. Wide tiles read less per product. A team's stores are slower beside the other's loads."""
         waves = ceil_div(tile_count(tiling, out), multiprocessors)
-        stores = tiling.columns * 256 * (waves if tiling.teams == 1 else 1.5)
-        return waves * depth * max(tiling.columns + 16, 96) + stores
+        products = depth / 16 * max(tiling.columns + 24, 104)
+        stores = tiling.columns * (38 if out.format == FLOAT else 14)
+        if tiling.teams == 1:
+            return waves * (products + stores)
+        return waves * max(products, (products + 3.3 * stores) / 2) + 1.3 * stores
 
-    return min(HOPPER_PRODUCTS, key=cost) if isa is hopper else AMPERE_PRODUCT
+    return min(HOPPER_PRODUCTS[out.format], key=cycles) if isa is hopper else AMPERE_PRODUCT
 
 
 def task_count(tiling: attention.Tiling, heads: int, rows: int) -> int:
@@ -62,9 +65,9 @@ def attention_tiling(
     return attention.Tiling(size, parts, groups, keys, slots=4 if size * parts == 64 else 2, query_slots=1)
 
 
-def tile_map(isa: ModuleType, matrix: Matrix, tile_rows: int) -> bytes:
+def tile_map(isa: ModuleType, matrix: Matrix, tile_rows: int, tile_columns: int = CHUNK) -> bytes:
     """The description by which tiles of a matrix are loaded or stored. Tiles may reach past its last row."""
-    pitch, size = row_bytes(matrix), 4 if matrix.format >= FLOAT else 2
+    pitch, size = row_bytes(matrix), 4 if matrix.format == FLOAT else 2
     if isa is not hopper:
         return np.array([matrix.address, pitch, matrix.rows, tile_rows], np.int64).tobytes().ljust(MAP_BYTES, b"\0")
     wide, narrow = driver.cuuint64_t, driver.cuuint32_t
@@ -75,10 +78,10 @@ def tile_map(isa: ModuleType, matrix: Matrix, tile_rows: int) -> bytes:
             matrix.address,
             [wide(pitch // size), wide(matrix.rows)],
             [wide(pitch)],
-            [narrow(ROW_BYTES // size), narrow(tile_rows)],
+            [narrow(tile_columns), narrow(tile_rows)],
             [narrow(1), narrow(1)],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{size * tile_columns}B"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
         )

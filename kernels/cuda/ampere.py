@@ -1,19 +1,34 @@
 """Ampere and every later GPU: what `hopper` offers, from cp.async, ldmatrix and mma. Products finish at once."""
 
 from collections.abc import Callable
+from types import ModuleType
 
 from numba import cuda
 from numba.cuda import types
 
-from .layout import ROW_BYTES, Matrix, store_patch, swizzled
-from .ptx import GROUP, Registers, device, instruction, lane_index, nothing, thread_index
+from .layout import PATCH_COLUMNS, ROW_BYTES, Matrix, Stage, first_column, first_row, strip_store, swizzled
+from .ptx import (
+    WARP,
+    Registers,
+    device,
+    instruction,
+    lane_index,
+    load_two,
+    namespace,
+    nothing,
+    opaque,
+    thread_index,
+    unrolled,
+)
 
 SUFFIX, STARTS_EARLY = "", False
-LOADERS, STAGE_BYTES = GROUP, 0
+LOADING_WARPS, ANNOUNCERS = 2, 2 * WARP
+SHARED_BYTES = 99 * 1024  # what every GPU since Ampere has for a block
+HALF_PATCH_BYTES = FLOAT_PATCH_BYTES = 0  # nothing is staged
 
-follow_predecessor = open_map = prefetch_tile = finish_storing = publish_barriers = nothing
+follow_predecessor = open_map = finish_storing = publish_barriers = nothing
 begin_products = commit_products = wait_for_products = wait_for_earlier_products = nothing
-load_tile_for_pair = arrive_in_block = sync_pair = nothing  # blocks never pair
+arrive_in_block = sync_cluster = nothing  # there are no clusters
 
 wait = instruction("{ .reg .pred p; L: mbarrier.test_wait.parity.shared.b64 p, [$0], $1; @!p bra L; }", "r r")
 announce = instruction("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r r")
@@ -35,18 +50,52 @@ def trade_registers(groups: int, blocks: int) -> tuple[Callable[[], None], Calla
 
 
 @device
-def load_tile(tile: int, barrier: int, tile_map: int, row: int, column: int) -> None:
+def load_tile(tile: int, barrier: int, tile_map: int, row: int, column: int, *hints: int) -> None:
     """A map is four 64-bit words: the matrix's address, its bytes to a row, its rows, and a tile's rows."""
     (address, pitch), (rows, tile_rows) = _read_map(tile_map), _read_map(tile_map + 16)
-    thread = thread_index() & (GROUP - 1)
-    for at in range(thread >> 3, tile_rows, GROUP // 8):
+    thread = thread_index()
+    for at in range(thread >> 3, tile_rows, ANNOUNCERS // 8):
         source = address + min(row + at, rows - 1) * pitch + 2 * column + 16 * (thread & 7)
         _copy(swizzled(tile, at, thread & 7), source, 16 if row + at < rows else 0)  # the rest is filled with zeros
 
 
 @device
-def send_patch(out: Matrix, out_map: int, stage: int, sent: Registers, row: int, column: int, sums: Registers) -> None:
-    store_patch(out, row, column, sums)
+def cache_policy(is_last_use: bool) -> int:
+    return 0
+
+
+def tile_loader(sharers: int) -> Callable[..., None]:
+    return load_tile
+
+
+def make_strips(patches: int, format: int) -> ModuleType:
+    """Strips go straight between registers and global memory."""
+    store_strip = strip_store(patches)
+
+    @unrolled(patches)
+    def add_patch(i: int, strip: Registers, out: Matrix, row: int, column: int) -> None:
+        if column + PATCH_COLUMNS * i < out.columns:
+            for pair in range(8):
+                at = min(first_row(row) + 8 * (pair & 1), out.rows - 1) * out.columns + first_column(column)
+                left, right = load_two(opaque(out.address + 4 * at) + 4 * (PATCH_COLUMNS * i + 8 * (pair >> 1)))
+                strip[16 * i + 2 * pair] += left
+                strip[16 * i + 2 * pair + 1] += right
+
+    @device
+    def send_floats(strip: Registers, out: Matrix, adds: bool, stage: Stage, row: int, column: int) -> None:
+        if adds:
+            add_patch(strip, out, row, column)
+        store_strip(strip, out, row, column)
+
+    @device
+    def send_halves(strip: Registers, out: Matrix, stage: Stage, row: int, column: int) -> None:
+        store_strip(strip, out, row, column)
+
+    @device
+    def skip(*arguments: object) -> None:
+        pass
+
+    return namespace(request_floats=skip, send_floats=send_floats, send_halves=send_halves)
 
 
 @device

@@ -16,7 +16,7 @@ from numba.cuda.types import float32, int32
 
 from . import ptx
 from .build import Kernel, template
-from .layout import CHUNK, PATCH_ROWS, ROW_BYTES, SLAB, Matrix, low_halves, store_patch
+from .layout import CHUNK, PATCH_COLUMNS, PATCH_ROWS, ROW_BYTES, SLAB, Matrix, low_halves, strip_store
 from .ptx import GROUP, Registers, device, divide, instruction
 from .ring import BARRIER_BYTES, make_ring
 from .rows import Clips, length_of
@@ -48,15 +48,18 @@ class Attention(NamedTuple):
 def attention(isa: ModuleType, tiling: Tiling) -> Kernel:
     size, parts, groups, keys, slots, query_slots, resident = tiling
     assert slots > 1, "the groups would wait for ever"
-    chunks, count, key_steps = size // CHUNK, keys // 2, keys // 16
+    chunks, count, sum_count, key_steps = size // CHUNK, keys // 2, size // 2, keys // 16
     # A slot holds one tile for each part and chunk.
     query_tile, key_tile = groups * SLAB * ROW_BYTES, keys * ROW_BYTES
     query_bytes, key_bytes = parts * chunks * query_tile, parts * chunks * key_tile
     barriers = query_slots * query_bytes + slots * 2 * key_bytes
-    query_ring = make_ring(isa, 0, barriers + slots * BARRIER_BYTES, query_slots, query_bytes, 4 * groups)
-    ring = make_ring(isa, query_slots * query_bytes, barriers, slots, 2 * key_bytes, 4 * groups)
+    query_ring = make_ring(
+        isa, 0, barriers + slots * BARRIER_BYTES, query_slots, query_bytes, isa.ANNOUNCERS, 4 * groups
+    )
+    ring = make_ring(isa, query_slots * query_bytes, barriers, slots, 2 * key_bytes, isa.ANNOUNCERS, 4 * groups)
     multiply_first, multiply = isa.product(keys, fresh=True), isa.product(keys)
-    settle_scores, settle_sums = instruction("", f"+f*{count}"), instruction("", f"+f*{size // 2}")
+    store_strip = strip_store(size // PATCH_COLUMNS)
+    settle_scores, settle_sums = instruction("", f"+f*{count}"), instruction("", f"+f*{sum_count}")
     settle_weights = instruction("", f"+r*{parts * keys // 4}")
     give_registers, take_registers = isa.trade_registers(groups, resident)
 
@@ -144,7 +147,7 @@ def attention(isa: ModuleType, tiling: Tiling) -> Kernel:
             totals[half] *= decay
             for j in range(size // 8):
                 for e in range(2):
-                    sums[j // 8, 4 * (j % 8) + 2 * half + e] *= decay
+                    sums[4 * j + 2 * half + e] *= decay
 
     @device
     def exponentiate(weights: Registers, scores: Registers, scale: float, peaks: Registers, gains: Registers) -> None:
@@ -166,23 +169,20 @@ def attention(isa: ModuleType, tiling: Tiling) -> Kernel:
             for chunk in range(chunks):
                 values = block + ((term == 2) * chunks + chunk) * key_tile
                 for step in range(key_steps):
-                    isa.weigh(sums[chunk], weights[1 * (term == 1), step], values, step)
+                    isa.weigh(sums[32 * chunk :], weights[1 * (term == 1), step], values, step)
         isa.commit_products()
 
     @device
     def store_mean(out: Matrix, row: int, column: int, sums: Registers, totals: Registers) -> None:
         for half in range(2):
-            total = totals[half] + ptx.swap_floats(totals[half], 1)
-            totals[half] = ptx.reciprocal(total + ptx.swap_floats(total, 2))
-        for i in range(size // 2):
-            sums[i >> 5, i & 31] *= totals[(i >> 1) & 1]
-        store_patch(out, row, column, sums[0])
-        if chunks == 2:
-            store_patch(out, row, column + CHUNK, sums[1])
+            totals[half] = ptx.reciprocal(ptx.sum_of_four(totals[half]))
+        for i in range(sum_count):
+            sums[i] *= totals[(i >> 1) & 1]
+        store_strip(sums, out, row, column)
 
     @device
     def attend_tasks(job: Attention, group: int, warp: int) -> None:
-        scores, sums = cuda.local.array(count, float32), cuda.local.array((chunks, 32), float32)
+        scores, sums = cuda.local.array(count, float32), cuda.local.array(sum_count, float32)
         peaks, totals = cuda.local.array(2, float32), cuda.local.array(2, float32)
         weights, gains = cuda.local.array((parts, key_steps, 4), int32), cuda.local.array(2, float32)
         scale = ptx.swap_floats(job.scale, 0)  # a value that the assembler cannot convert anew for every block
@@ -193,8 +193,8 @@ def attention(isa: ModuleType, tiling: Tiling) -> Kernel:
             # All of this warp's queries see the keys between these two.
             open_from, open_to = key_range(job, length, query + PATCH_ROWS - 1)[0], key_range(job, length, query)[1]
             peaks[0], peaks[1], totals[0], totals[1] = NO_PEAK, NO_PEAK, 0, 0
-            for i in range(size // 2):
-                sums[i >> 5, i & 31] = 0
+            for i in range(sum_count):
+                sums[i] = 0
             queries, key = query_ring.receive(done) + group * SLAB * ROW_BYTES, first
             while key < last:
                 block = ring.receive(load)
@@ -233,7 +233,7 @@ def attention(isa: ModuleType, tiling: Tiling) -> Kernel:
         ptx.sync_block()
         if group == 0:
             give_registers()
-            if ptx.thread_index() < isa.LOADERS:
+            if warp < isa.LOADING_WARPS:
                 load_tasks(job)
         else:
             take_registers()

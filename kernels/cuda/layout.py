@@ -6,7 +6,8 @@ each row is its fp16 values and then, as fp16 again, what the rounding lost.
 In shared memory a tile is rows of CHUNK fp16 values, 128 bytes. The 16-byte piece p of row r lies at p ^ (r % 8),
 so that eight rows can be read without a bank conflict.
 
-In registers a group of four warps holds a slab of 64 rows, 16 to a warp. Of every eight columns, a thread has
+In registers a group of four warps holds a slab of 64 rows, and a warp a strip of 16, cut into patches of 32
+columns. Of every eight columns, a thread has
 
     sums[4 * j + 0], sums[4 * j + 1]    row lane // 4,      columns 8 * j + 2 * (lane % 4) and the next
     sums[4 * j + 2], sums[4 * j + 3]    row lane // 4 + 8,  the same columns
@@ -15,14 +16,28 @@ In registers a group of four warps holds a slab of 64 rows, 16 to a warp. Of eve
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .ptx import Registers, device, from_halves, guarded, lane_index, store_four, store_words, swap_words, to_halves
+from numba.cuda.types import int32
 
-CHUNK, ROW_BYTES, SLAB, PATCH_ROWS = 64, 128, 64, 16
-HALF, SPLIT, FLOAT, ADD = range(4)  # ADD is float32 that results are added to
+from .ptx import (
+    Registers,
+    device,
+    from_halves,
+    guarded,
+    lane_index,
+    opaque,
+    store_four,
+    store_words,
+    swap_words,
+    to_halves,
+    unrolled,
+)
 
+CHUNK, ROW_BYTES, SLAB, TILE_ROWS = 64, 128, 64, 128
+PATCH_ROWS, PATCH_COLUMNS = 16, 32
+HALF, SPLIT, FLOAT = range(3)
+X_MAP, WEIGHTS_MAP, HALVES_MAP, FLOATS_MAP = range(4)  # a product's tile maps
 
-_store_two = guarded("st.global.v2.f32 [$2], {$3, $4};", "l f f")
-_add_two = guarded("red.global.add.f32 [$2], $3; red.global.add.f32 [$2+4], $4;", "l f f")
+store_two = guarded("st.global.v2.f32 [$2], {$3, $4};", "l f f")
 _store_words = guarded("st.global.v2.b32 [$2], {$3, $4};", "l r r")
 
 
@@ -31,6 +46,14 @@ class Matrix(NamedTuple):
     rows: int
     columns: int
     format: int
+
+
+class Stage(NamedTuple):
+    """A warp's room in shared memory for a strip on its way in or out."""
+
+    address: int
+    barrier: int
+    arrivals: Registers  # one count
 
 
 @device
@@ -63,47 +86,56 @@ def store_run(out: Matrix, row: int, column: int, values: Registers) -> None:
         store_words(low, low_halves(values[0], values[1]), low_halves(values[2], values[3]))
 
 
-def _float_store(store: Callable[..., None]) -> Callable[..., None]:
-    @device
-    def store_floats(start: int, pitch: int, rows: int, sums: Registers) -> None:
-        for j in range(8):
-            for half in range(2):
-                at, address = 4 * j + 2 * half, start + 8 * half * pitch + 8 * (lane_index() & 3) + 32 * j
-                store(rows, 8 * half, address, sums[at], sums[at + 1])
-
-    return store_floats
-
-
-def _half_store(convert: Callable[..., int]) -> Callable[..., None]:
-    @device
-    def store_halves(start: int, pitch: int, rows: int, sums: Registers) -> None:
-        """Neighbouring lanes trade a pair, so that four lanes fill a whole 32-byte sector."""
-        odd = lane_index() & 1
-        for j in range(4):
-            for half in range(2):
-                at, address = 8 * j + 2 * half, start + 8 * half * pitch + 16 * odd + 4 * (lane_index() & 2) + 32 * j
-                left, right = convert(sums[at], sums[at + 1]), convert(sums[at + 4], sums[at + 5])
-                traded = swap_words(left if odd else right, 1)
-                _store_words(rows, 8 * half, address, traded if odd else left, right if odd else traded)
-
-    return store_halves
-
-
-_store_floats, _add_floats = _float_store(_store_two), _float_store(_add_two)
-_store_high, _store_low = _half_store(to_halves), _half_store(low_halves)
+@device
+def first_row(strip_row: int) -> int:
+    """The upper of a thread's two rows."""
+    return strip_row + (lane_index() >> 2)
 
 
 @device
-def store_patch(out: Matrix, row: int, column: int, sums: Registers) -> None:
-    """Store a warp's 16 rows of CHUNK columns from registers, but none past the last row."""
-    row += lane_index() >> 2
-    pitch, rows = row_bytes(out), out.rows - row
-    start = out.address + row * pitch
-    if out.format == ADD:
-        _add_floats(start + 4 * column, pitch, rows, sums)
-    elif out.format == FLOAT:
-        _store_floats(start + 4 * column, pitch, rows, sums)
-    else:
-        _store_high(start + 2 * column, pitch, rows, sums)
+def first_column(strip_column: int) -> int:
+    return strip_column + 2 * (lane_index() & 3)
+
+
+def strip_store(patches: int) -> Callable[[Registers, Matrix, int, int], None]:
+    """Stores a strip from registers, but nothing past the last row or column."""
+
+    @unrolled(patches)
+    def store_floats(i: int, strip: Registers, upper: int, lower: int, rows: int, columns: int) -> None:
+        rows = int32(rows if columns > PATCH_COLUMNS * i else 0)
+        for j in range(4):
+            for half in range(2):
+                at, address = 16 * i + 4 * j + 2 * half, (lower if half else upper) + 4 * (PATCH_COLUMNS * i + 8 * j)
+                store_two(rows, 8 * half, address, strip[at], strip[at + 1])
+
+    def half_store(convert: Callable[..., int]) -> Callable[..., None]:
+        @unrolled(patches)
+        def store_halves(i: int, strip: Registers, upper: int, lower: int, rows: int, columns: int) -> None:
+            """Neighbouring lanes trade a pair, so that four lanes fill a whole 32-byte sector."""
+            rows, odd = int32(rows if columns > PATCH_COLUMNS * i else 0), lane_index() & 1
+            for j in range(2):
+                for half in range(2):
+                    at, address = 16 * i + 8 * j + 2 * half, (lower if half else upper) + 2 * PATCH_COLUMNS * i + 32 * j
+                    left, right = convert(strip[at], strip[at + 1]), convert(strip[at + 4], strip[at + 5])
+                    traded = swap_words(left if odd else right, 1)
+                    _store_words(rows, 8 * half, address, traded if odd else left, right if odd else traded)
+
+        return store_halves
+
+    store_high, store_low = half_store(to_halves), half_store(low_halves)
+
+    @device
+    def store_strip(strip: Registers, out: Matrix, row: int, column: int) -> None:
+        pitch, rows, columns = row_bytes(out), out.rows - first_row(row), int32(out.columns - column)
+        start = out.address + first_row(row) * pitch
+        if out.format == FLOAT:
+            start = opaque(start + 4 * first_column(column))
+            store_floats(strip, start, opaque(start + 8 * pitch), rows, columns)
+            return
+        start = opaque(start + 2 * column + 16 * (lane_index() & 1) + 4 * (lane_index() & 2))
+        store_high(strip, start, opaque(start + 8 * pitch), rows, columns)
         if out.format == SPLIT:
-            _store_low(start + 2 * (out.columns + column), pitch, rows, sums)
+            start = opaque(start + 2 * out.columns)
+            store_low(strip, start, opaque(start + 8 * pitch), rows, columns)
+
+    return store_strip

@@ -1,9 +1,12 @@
-"""out = x · weightsᵀ + bias, with GELU and the residual, in tiles of 128 rows.
+"""out = x · weightsᵀ and its epilogue, in tiles of 128 rows.
 
 Each block stays for many tiles. One group of warps loads, and two multiply: either both on one tile, a slab each,
 or taking turns with a tile each, so that one stores its results while the other keeps the tensor cores busy.
+
+Blocks may form a cluster on neighbouring tiles. Each then loads a share of what several need, for all of them.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
@@ -12,172 +15,190 @@ from numba.cuda.types import float32, int32
 
 from . import ptx
 from .build import Kernel, template
-from .layout import CHUNK, ROW_BYTES, SLAB, Matrix
-from .ptx import GROUP, Registers, device, divide, instruction
+from .epilogue import NOTE_TAKERS, Epilogue, make_epilogue, notes_bytes
+from .layout import CHUNK, FLOAT, PATCH_COLUMNS, PATCH_ROWS, ROW_BYTES, SLAB, TILE_ROWS, WEIGHTS_MAP, X_MAP, Stage
+from .ptx import GROUP, WARP, Registers, device, divide, instruction
 from .ring import BARRIER_BYTES, make_ring
 
-TILE_ROWS = 2 * SLAB
-X, WEIGHTS, OUT = range(3)  # the tile maps
-
-# log2 of the normal distribution's tail beyond a >= 0, lowest power first, fitted so that GELU errs by at most 7e-7.
-# It keeps falling past the fitted range, so large arguments need no clamp.
-LOG2_NORMAL_TAIL = (-1.0, -1.15104016, -0.459467682, -0.0522838366, 0.00725763192, -0.000496797757)
+WARPS = 8  # that multiply
+EARLY_STEPS = 2  # whose weights are loaded while the kernel before is finishing; more would hold up the first x
 
 
 class Tiling(NamedTuple):
     columns: int
-    slots: int
     teams: int  # 1 if both groups work on one tile, 2 if they take turns
-    blocks: int = 1  # 2 if blocks pair up, one tile above the other, and each loads half of the weights for both
+    down: int = 1  # a cluster's tiles one above the other, which share their weights
+    across: int = 1  # and side by side, which share their x
+    pieces: int = 1  # in which a tile's columns are stored; more need less shared memory
 
 
 class Product(NamedTuple):
+    tiles: int  # of whole clusters
+    clusters_across: int
     depth: int
     terms: int  # 1 for fp16 operands, 2 if x is split, 3 if the weights are too
-    bias: int
-    scale: float  # undoes a scaling of the weights and the bias
-    gelu: bool
-    out: Matrix
-
-
-@device
-def _gelu(i: int, sums: Registers) -> None:
-    """x Φ(x), the erf form, as max(x, 0) - |x| Φ(-|x|)."""
-    distance, exponent = abs(sums[i]), float32(LOG2_NORMAL_TAIL[-1])
-    for power in range(len(LOG2_NORMAL_TAIL) - 2, -1, -1):
-        exponent = exponent * distance + float32(LOG2_NORMAL_TAIL[power])
-    sums[i] = ptx.maximum(sums[i], 0) - distance * ptx.exp2(exponent)
-
-
-_gelu_of_patch = ptx.unrolled(_gelu, 32)
+    is_last_use: bool  # of each tile of the operands, which L2 should then let go first
+    epilogue: Epilogue
 
 
 @template
-def matmul(isa: ModuleType, tiling: Tiling) -> Kernel:
-    columns, slots, teams, blocks = tiling
-    # A thread's sums are (patches, 32). A product runs through all the patches of a slab, starting from its first.
-    slabs, count = teams, columns // 2  # of a group, and a thread's sums in each
+def matmul(isa: ModuleType, tiling: Tiling, format: int, gelu: bool) -> Kernel:
+    columns, teams, down, across, pieces = tiling
+    blocks, slabs, count = down * across, teams, columns // 2  # `slabs` of a group, and a thread's sums in each
     x_bytes, slot_bytes = TILE_ROWS * ROW_BYTES, (TILE_ROWS + columns) * ROW_BYTES
-    stages, chunks = slots * slot_bytes, columns // CHUNK
-    patches, barriers = slabs * chunks, stages + 8 * isa.STAGE_BYTES
-    ring = make_ring(isa, 0, barriers, slots, slot_bytes, 8 // teams, blocks)
-    multiply, settle = isa.product(columns), instruction("", f"+f*{count}")
-    load_weights = isa.load_tile if blocks == 1 else isa.load_tile_for_pair
+    patch_bytes = isa.FLOAT_PATCH_BYTES if format == FLOAT else isa.HALF_PATCH_BYTES
+    stage_bytes, note_bytes = columns // pieces // PATCH_COLUMNS * patch_bytes, notes_bytes(columns, format)
+    # Shared memory holds each warp's stage, the slots, two tiles' notes, and the barriers of all three.
+    others = WARPS * (stage_bytes + 8) + 2 * (note_bytes + BARRIER_BYTES)
+    slots = (isa.SHARED_BYTES - others) // (slot_bytes + BARRIER_BYTES)
+    notes_start = WARPS * stage_bytes + slots * slot_bytes
+    note_barriers = notes_start + 2 * note_bytes
+    stage_barriers = note_barriers + 2 * BARRIER_BYTES
+    barriers = stage_barriers + WARPS * 8
+    ring = make_ring(isa, WARPS * stage_bytes, barriers, slots, slot_bytes, isa.ANNOUNCERS, WARPS // teams, blocks)
+    notes = make_ring(isa, notes_start, note_barriers, 2, note_bytes, NOTE_TAKERS, WARPS // teams)
+    epilogue = make_epilogue(isa, columns, pieces, slabs, format, gelu)
+    settle = instruction("", f"+f*{count}")
+    load_for_row, load_for_column = isa.tile_loader(across), isa.tile_loader(down)
+    first_row_of_blocks, first_column_of_blocks = sum(1 << down * i for i in range(across)), (1 << down) - 1
     give_registers, take_registers = isa.trade_registers(2, 1)
 
     @device
-    def tile_count(job: Product) -> int:
-        down = divide(job.out.rows + blocks * TILE_ROWS - 1, blocks * TILE_ROWS)[0]
-        return blocks * down * divide(job.out.columns + columns - 1, columns)[0]
-
-    @device
     def corner(job: Product, tile: int) -> tuple[int, int]:
-        """Tiles run along the rows, so x is read from memory once while the weights stay in L2."""
-        pair, member = divide(tile, blocks)
-        down, across = divide(pair, divide(job.out.columns + columns - 1, columns)[0])
-        return (down * blocks + member) * TILE_ROWS, across * columns
+        """Clusters run along the rows, so x is read from memory once while the weights stay in L2."""
+        cluster, member = divide(tile, blocks)
+        (above, before), (right, below) = divide(cluster, job.clusters_across), divide(member, down)
+        return int32((above * down + below) * TILE_ROWS), int32((before * across + right) * columns)
 
     @device
-    def load_tiles(job: Product) -> None:
-        load, tile, share = 0, ptx.block_index() + 0, divide(ptx.block_index(), blocks)[1] * (columns // blocks)
-        for k in range(0, min(job.depth, slots * CHUNK), CHUNK):
-            isa.prefetch_tile(ptx.tile_map(WEIGHTS), corner(job, tile)[1] + share, k)
+    def load_x(slot: int, full: int, row: int, k: int, policy: int) -> None:
+        right, below = divide(divide(ptx.block_index(), blocks)[1], down)
+        share, sharers = right * (TILE_ROWS // across), first_row_of_blocks << below
+        load_for_row(slot + share * ROW_BYTES, full, ptx.tile_map(X_MAP), row + share, k, sharers, policy)
+
+    @device
+    def load_weights(slot: int, full: int, column: int, k: int, policy: int) -> None:
+        right, below = divide(divide(ptx.block_index(), blocks)[1], down)
+        share, sharers = below * (columns // down), first_column_of_blocks << down * right
+        slot += x_bytes + share * ROW_BYTES
+        load_for_column(slot, full, ptx.tile_map(WEIGHTS_MAP), column + share, k, sharers, policy)
+
+    @device
+    def load_tiles(job: Product, row: int, column: int) -> None:
+        load, tile, early = int32(0), ptx.block_index(), int32(min(job.depth >> 6, EARLY_STEPS))
+        policy = isa.cache_policy(job.is_last_use)
+        for step in range(EARLY_STEPS):
+            if step < early:
+                slot, full, _ = ring.locate(step)
+                load_weights(slot, full, column, step * CHUNK + job.depth * (job.terms == 3), policy)
         isa.follow_predecessor()
-        while tile < tile_count(job):
-            row, column = corner(job, tile)
-            term, k = job.terms - 1, 0  # the small terms go first, because tensor cores truncate their sums
+        while tile < job.tiles:
+            term, k = int32(job.terms - 1), int32(0)  # the small terms go first: tensor cores truncate their sums
             while term >= 0:
                 slot, full = ring.claim(load)
-                isa.load_tile(slot, full, ptx.tile_map(X), row, k + job.depth * (term == 1))
-                load_weights(
-                    slot + x_bytes + share * ROW_BYTES,
-                    full,
-                    ptx.tile_map(WEIGHTS),
-                    column + share,
-                    k + job.depth * (term == 2),
-                )
+                load_x(slot, full, row, k + job.depth * (term == 1), policy)
+                if load >= early:
+                    load_weights(slot, full, column, k + job.depth * (term == 2), policy)
                 isa.announce(full, slot_bytes)
-                term, k = (term - 1, 0) if k + CHUNK == job.depth else (term, k + CHUNK)
-                load += 1
-            tile += ptx.block_count()
+                load, k = int32(load + 1), int32(k + CHUNK)
+                if k == int32(job.depth):
+                    term, k = int32(term - 1), int32(0)
+            tile = int32(tile + ptx.block_count())
+            row, column = corner(job, tile)
         isa.finish_loading()
 
     @device
-    def start_from_bias(job: Product, column: int, sums: Registers) -> None:
-        for j in range(columns // 8):
-            pair = ptx.load_two(job.bias + 4 * (column + 8 * j + 2 * (ptx.lane_index() & 3)))
+    def take_notes(job: Product) -> None:
+        done, tile = int32(0), ptx.block_index()
+        isa.follow_predecessor()
+        while tile < job.tiles:
+            (slot, full), (row, column) = notes.claim(done), corner(job, tile)
+            epilogue.take_notes(job.epilogue, slot, ptx.thread_index() & (NOTE_TAKERS - 1), row, column)
+            ptx.arrive(full)
+            done, tile = int32(done + 1), int32(tile + ptx.block_count())
+
+    def stepper(multiply: Callable[[Registers, int, int], None]) -> Callable[[Registers, int, int], None]:
+        @device
+        def step(sums: Registers, load: int, first_slab: int) -> None:
+            slot = ring.receive(load)
+            isa.begin_products()
             for slab in range(slabs):
-                patch, at = sums[slab * chunks + (j >> 3)], 4 * (j & 7)
-                patch[at], patch[at + 1] = pair
-                patch[at + 2], patch[at + 3] = pair
+                multiply(sums[slab], slot + (first_slab + slab) * SLAB * ROW_BYTES, slot + x_bytes)
+            isa.commit_products()
+
+        return step
+
+    first_step, next_step = stepper(isa.product(columns, fresh=True)), stepper(isa.product(columns))
 
     @device
-    def finish_patch(i: int, job: Product, stage: int, sent: Registers, row: int, column: int, sums: Registers) -> None:
-        row, column, patch = row + i // chunks * SLAB, column + i % chunks * CHUNK, sums[i]
-        if column < job.out.columns:
-            if job.scale != 1:
-                for at in range(32):
-                    patch[at] *= float32(job.scale)
-            if job.gelu:
-                _gelu_of_patch(patch)
-            isa.send_patch(job.out, ptx.tile_map(OUT), stage, sent, row, column, patch)
-
-    finish = ptx.unrolled(finish_patch, patches)
-
-    @device
-    def multiply_tiles(job: Product, group: int, warp: int) -> None:
-        sums, sent = cuda.local.array((patches, 32), float32), cuda.local.array(1, int32)
-        sent[0], stage = 0, ptx.shared_start() + stages + (4 * group + warp) * isa.STAGE_BYTES
-        team, first_slab = (group, 0) if teams == 2 else (0, group)
-        steps = job.terms * (job.depth >> 6)
-        load, tile = team * steps, ptx.block_index() + team * ptx.block_count()
-        while tile < tile_count(job):
+    def multiply_tiles(job: Product, warp: int) -> None:
+        sums, arrivals = cuda.local.array((slabs, count), float32), cuda.local.array(1, int32)
+        start, arrivals[0] = ptx.shared_start(), 0
+        stage = Stage(start + warp * stage_bytes, start + stage_barriers + 8 * warp, arrivals)
+        team, first_slab = (warp >> 2, 0) if teams == 2 else (0, warp >> 2)
+        steps = int32(job.terms * (job.depth >> 6))
+        done, tile = int32(team), int32(ptx.block_index() + team * ptx.block_count())
+        while tile < job.tiles:
             row, column = corner(job, tile)
-            start_from_bias(job, column, sums)
-            if teams == 2 and load > 0:
+            row += first_slab * SLAB + PATCH_ROWS * (warp & 3)
+            if teams == 2 and done > 0:
                 ptx.sync_named(1 + team, 2 * GROUP)
-            for step in range(steps):
-                slot = ring.receive(load + step)
-                for slab in range(slabs):
-                    settle(sums[slab * chunks])
-                isa.begin_products()
-                for slab in range(slabs):
-                    multiply(sums[slab * chunks], slot + (first_slab + slab) * SLAB * ROW_BYTES, slot + x_bytes)
-                isa.commit_products()
+            load, end = int32(done * steps), int32((done + 1) * steps)
+            # Warps ask for their residuals one by one, or the operands would have to wait behind them.
+            due = int32(load + (steps * (warp + 1) >> 4))
+            first_step(sums, load, first_slab)
+            while True:
+                if format == FLOAT and load == due:
+                    epilogue.request_residual(job.epilogue, stage, row, column)
+                load = int32(load + 1)
+                if load == end:
+                    break
+                next_step(sums, load, first_slab)
                 isa.wait_for_earlier_products()
-                if step > 0:
-                    ring.release(load + step - 1)
-            if teams == 2 and tile + ptx.block_count() < tile_count(job):
+                ring.release(load - 1)
+            if teams == 2 and tile + ptx.block_count() < job.tiles:
                 ptx.arrive_named(2 - team, 2 * GROUP)
+            noted = notes.receive(done)
             isa.wait_for_products()
-            ring.release(load + steps - 1)
+            ring.release(end - 1)
             for slab in range(slabs):
-                settle(sums[slab * chunks])
-            finish(job, stage, sent, row + first_slab * SLAB + 16 * warp, column, sums)
-            load += teams * steps
-            tile += teams * ptx.block_count()
+                settle(sums[slab])
+            epilogue.finish(job.epilogue, stage, noted, row, column, sums)
+            notes.release(done)
+            done, tile = int32(done + teams), int32(tile + teams * ptx.block_count())
         isa.finish_storing()
 
-    def matmul(job: Product) -> None:
-        group, warp = divide(ptx.warp_index(), 4)
-        if ptx.thread_index() == 0:
-            for matrix in range(3):
-                isa.open_map(ptx.tile_map(matrix))
-            ring.initialise()
+    @device
+    def initialise(warp: int) -> None:
+        """Shared out among the warps, because the tensor cores are idle until it is done."""
+        if ptx.lane_index() == 0:
+            if warp == 1:
+                ring.initialise()
+            elif warp == 2:
+                notes.initialise()
+            elif warp == 3:
+                for matrix in range(4):
+                    isa.open_map(ptx.tile_map(matrix))
+            elif warp >= 4:
+                ptx.init_barrier(ptx.shared_start() + stage_barriers + 8 * (warp - 4), 1)
             isa.publish_barriers()
-        ptx.sync_block()
-        if blocks == 2:
-            isa.sync_pair()
-        if group == 0:
+
+    def matmul(job: Product) -> None:
+        warp, (row, column) = ptx.warp_index(), corner(job, ptx.block_index())
+        initialise(warp)
+        isa.sync_cluster() if blocks > 1 else ptx.sync_block()
+        if warp < 4:
             give_registers()
-            if ptx.thread_index() < isa.LOADERS:
-                load_tiles(job)
-            if blocks == 2:
-                isa.sync_pair()
+            if warp < isa.LOADING_WARPS:
+                load_tiles(job, row, column)
+            elif warp >= 4 - NOTE_TAKERS // WARP:
+                take_notes(job)
+            if blocks > 1:
+                isa.sync_cluster()
         else:
             take_registers()
-            multiply_tiles(job, group - 1, warp)
-            if blocks == 2:
-                isa.sync_pair()  # the other block may still signal this one's barriers
+            multiply_tiles(job, warp - 4)
+            if blocks > 1:
+                isa.sync_cluster()  # the other blocks may still signal this one's barriers
 
     return Kernel(isa, matmul, 3 * GROUP, barriers + slots * BARRIER_BYTES, cluster=blocks)

@@ -6,6 +6,7 @@ Addresses are plain integers. Registers are small local arrays, indexed only by 
 import re
 from collections.abc import Callable
 from itertools import count
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from llvmlite import ir
@@ -100,9 +101,12 @@ def guarded(text: str, constraints: str) -> Callable[..., Any]:
     )
 
 
-def unrolled(step: Callable[..., None], steps: int) -> Callable[..., None]:
-    """`for i in range(steps): step(i, *arguments)`, for a body so large that the compiler would leave it a loop."""
+def unrolled(steps: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Decorates `step(i, *arguments)` to run for each i below `steps`. The compiler leaves so large a loop a loop."""
+    return lambda step: _repeated(device(step), steps)
 
+
+def _repeated(step: Callable[..., None], steps: int) -> Callable[..., None]:
     def define(typing: Any, *argument_types: Any) -> Any:
         callee = typing.resolve_value_type(step)
         step_signature = callee.get_call_type(typing, (types.int64, *argument_types), {})
@@ -119,7 +123,17 @@ def unrolled(step: Callable[..., None], steps: int) -> Callable[..., None]:
     return cast(Callable[..., None], intrinsic(define))
 
 
+def namespace(**functions: Callable[..., Any]) -> ModuleType:
+    """A module is the one namespace that Numba can look into."""
+    module = ModuleType("namespace")
+    vars(module).update(functions)
+    return module
+
+
 nothing = instruction("", pure=True)  # it takes any arguments
+# An address that the compiler cannot take apart, so that it leaves constant offsets from it to the instructions.
+opaque = instruction("mov.b64 $0, $1;", "=l l", pure=True)
+opaque_word = instruction("mov.b32 $0, $1;", "=r r", pure=True)
 
 thread_index = instruction("mov.u32 $0, %tid.x;", "=r", pure=True)
 block_index = instruction("mov.u32 $0, %ctaid.x;", "=r", pure=True)
@@ -127,7 +141,7 @@ block_count = instruction("mov.u32 $0, %nctaid.x;", "=r", pure=True)
 shared_start = instruction("mov.u32 $0, dynamic_shared;", "=r", pure=True)
 # Tile maps describe matrices to an instruction set. They are passed beside the job, and so need no fence.
 tile_map = instruction("mov.u64 $0, tile_maps; mad.wide.u32 $0, $1, 128, $0; cvta.param.u64 $0, $0;", "=l r", pure=True)
-MAPS_BYTES = 3 * 128
+MAPS_BYTES = 4 * 128
 MAPS_DECLARATION = f".param .align 64 .b8 tile_maps[{MAPS_BYTES}]"
 SHARED_DECLARATION = ".extern .shared .align 1024 .b8 dynamic_shared[];"
 
@@ -156,6 +170,9 @@ store_int = instruction("st.global.s32 [$0], $1;", "l r")
 store_float = instruction("st.global.f32 [$0], $1;", "l f")
 store_four = instruction("st.global.v4.f32 [$0], $1;", "l f*4")
 store_words = instruction("st.global.v2.b32 [$0], {$1, $2};", "l r r")
+shared_two = instruction("ld.shared.v2.f32 {$0, $1}, [$2];", "=f =f r")
+shared_four = instruction("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];", "=f =f =f =f r")
+share_two = instruction("st.shared.v2.f32 [$0], {$1, $2};", "r f f")
 
 exp2 = instruction("ex2.approx.ftz.f32 $0, $1;", "=f f", pure=True)
 maximum = instruction("max.f32 $0, $1, $2;", "=f f f", pure=True)
@@ -183,3 +200,11 @@ def warp_index() -> int:
 @device
 def lane_index() -> int:
     return int(thread_index() & (WARP - 1))
+
+
+@device
+def sum_of_four(value: float) -> float:
+    """Over the four lanes that share a row of a patch."""
+    for step in range(2):
+        value += swap_floats(value, 1 << step)
+    return value

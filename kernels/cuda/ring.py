@@ -5,15 +5,15 @@ Both sides count the loads, and load n goes to slot n % slots. Each slot has two
 
 from types import ModuleType
 
-from .ptx import arrive, device, divide, init_barrier, lane_index, shared_start, sync_warp
+from .ptx import arrive, device, divide, init_barrier, lane_index, namespace, shared_start, sync_warp
 
 BARRIER_BYTES = 16
 
 
 def make_ring(
-    isa: ModuleType, start: int, barriers: int, slots: int, size: int, reading_warps: int, blocks: int = 1
+    isa: ModuleType, start: int, barriers: int, slots: int, size: int, writers: int, reading_warps: int, blocks: int = 1
 ) -> ModuleType:
-    """The ring's functions. `start` and `barriers` are offsets in shared memory; `blocks` is 2 for a pair."""
+    """The ring's functions. `start` and `barriers` are offsets in shared memory; `blocks` form the cluster."""
 
     @device
     def locate(load: int) -> tuple[int, int, int]:
@@ -24,7 +24,7 @@ def make_ring(
     def initialise() -> None:
         for slot in range(slots):
             full = locate(slot)[1]
-            init_barrier(full, isa.LOADERS)
+            init_barrier(full, writers)
             init_barrier(full + 8, reading_warps * blocks)
 
     @device
@@ -50,6 +50,4 @@ def make_ring(
             else:
                 isa.arrive_in_block(empty, lane_index())
 
-    ring = ModuleType("ring")  # a module is the one namespace that Numba can look into
-    vars(ring).update(initialise=initialise, claim=claim, receive=receive, release=release)
-    return ring
+    return namespace(locate=locate, initialise=initialise, claim=claim, receive=receive, release=release)

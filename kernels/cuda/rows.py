@@ -144,11 +144,22 @@ class Strided(NamedTuple):
     column_step: int
 
 
+class Watch(NamedTuple):
+    limit: float = 0.0
+    report: int = 0  # where to leave a value that is NaN or beyond ±limit
+
+
+@device
+def _check(watch: Watch, value: float) -> None:
+    if watch.report and not abs(value) <= float32(watch.limit):
+        ptx.store_float(watch.report, value)
+
+
 class Copy(NamedTuple):
     x: Strided
     out: Matrix  # float32 with any number of columns; what x does not cover becomes zero
-    limit: float = 0.0
-    report: int = 0  # where to leave a value that is NaN or beyond ±limit
+    watch: Watch = Watch()
+    second_watch: Watch = Watch()
     frames: int = 0
     note: int = 0  # where to write `frames`
 
@@ -167,8 +178,8 @@ def copy(isa: ModuleType) -> Kernel:
                 value = ptx.load_bfloat(source)
             else:
                 value = ptx.load_float(source) if x.dtype == 2 else ptx.load_double(source)
-        if job.report and not abs(value) <= float32(job.limit):
-            ptx.store_float(job.report, value)
+        _check(job.watch, value)
+        _check(job.second_watch, value)
         if row < job.out.rows:
             ptx.store_float(job.out.address + 4 * index, value)
         if index == 0 and job.note:
