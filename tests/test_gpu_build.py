@@ -26,7 +26,8 @@ def every_product(isa):
 def every_kernel(isa):
     attentions = [tilings.attention_tiling(isa, size, parts, 1, 1, 1) for size in (64, 128) for parts in (1, 2)]
     attentions += tilings.HOPPER_ATTENTIONS if isa is hopper else []
-    yield from (rows.copy(isa), rows.gather(isa), rows.normalise(isa, 1280), spectrum.spectrum(isa, 400, 160))
+    yield from (rows.copy(isa, 1), rows.copy(isa, 4), rows.gather(isa, False), rows.gather(isa, True))
+    yield from (rows.normalise(isa, 1280), spectrum.spectrum(isa, 400, 160))
     yield from every_product(isa)
     yield from (attention.attention(isa, tiling) for tiling in dict.fromkeys(attentions))
 
@@ -48,7 +49,7 @@ def test_the_newest_gpus_take_the_ampere_kernels():
 
 
 def test_a_damaged_cache_entry_is_a_miss(tmp_path):
-    kernel = rows.copy(ampere)
+    kernel = rows.copy(ampere, 1)
     with mock.patch.object(build, "_folder", lambda: tmp_path):
         binary = build.machine_code(kernel, "80")
         with mock.patch.object(build, "assemble", side_effect=AssertionError):

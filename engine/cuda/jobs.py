@@ -67,7 +67,8 @@ class Jobs:
     def gather(self, x: Matrix, clips: Clips, spans: Spans, out: Matrix) -> None:
         """If x holds only one clip, all of the result's clips come from it."""
         job = rows.Gather(x, clips, clips.rows * (x.rows > clips.rows), spans, out.rows // clips.number, out)
-        self.launches.append(Launch(rows.gather(self.isa), ceil_div(out.rows * out.columns, 4 * rows.THREADS), job))
+        kernel = rows.gather(self.isa, not any(size % 4 for size in (spans.size, spans.spacing, spans.column_step)))
+        self.launches.append(Launch(kernel, ceil_div(out.rows * out.columns, 16 * rows.THREADS), job))
 
     def product(
         self,

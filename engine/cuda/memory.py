@@ -56,9 +56,9 @@ class Heap:
         if rows * matrix.columns > MOST_VALUES:
             raise MelencError(f"a value of {rows} × {width} is too large for the GPU's kernels")
         size = rows * row_bytes(matrix)
-        # Reusing even a larger one keeps more of a layer's values in L2.
+        # Reusing the latest, even if it is larger, keeps more of a layer's values in L2.
         if suitable := [address for address in self._released if size <= self._sizes[address] <= 2 * size]:
-            address = min(reversed(suitable), key=self._sizes.__getitem__)
+            address = suitable[-1]
             self._released.remove(address)
         else:
             address = self.allocate(size)

@@ -171,7 +171,10 @@ class CudaRuntime:
         return program
 
     def _copy(self, job: rows.Copy) -> None:
-        self.gpu.launch(rows.copy(self.isa), ceil_div(job.out.rows * job.out.columns, rows.THREADS), job)
+        x, out = job.x, job.out
+        is_aligned = not (x.address | x.row_step | out.address | 4 * (x.columns | out.columns)) % 16
+        run = 4 if is_aligned and x.dtype == FLOAT32 and x.column_step == 4 else 1
+        self.gpu.launch(rows.copy(self.isa, run), ceil_div(out.rows * out.columns, run * rows.THREADS), job)
 
     def _feed(self, plan: Plan, piece: Piece, limit: float, dock: Dock) -> Program:
         program = self._program(plan, len(piece.clips), piece.frames)

@@ -131,6 +131,14 @@ def matmul(isa: ModuleType, tiling: Tiling, format: int, gelu: bool) -> Kernel:
     first_step, next_step = stepper(isa.product(columns, fresh=True)), stepper(isa.product(columns))
 
     @device
+    def later_steps(sums: Registers, load: int, end: int, first_slab: int) -> None:
+        while load != end:
+            next_step(sums, load, first_slab)
+            isa.wait_for_earlier_products()
+            ring.release(load - 1)
+            load = int32(load + 1)
+
+    @device
     def multiply_tiles(job: Product, warp: int) -> None:
         sums, arrivals = cuda.local.array((slabs, count), float32), cuda.local.array(1, int32)
         start, arrivals[0] = ptx.shared_start(), 0
@@ -143,19 +151,17 @@ def matmul(isa: ModuleType, tiling: Tiling, format: int, gelu: bool) -> Kernel:
             row += first_slab * SLAB + PATCH_ROWS * (warp & 3)
             if teams == 2 and done > 0:
                 ptx.sync_named(1 + team, 2 * GROUP)
-            load, end = int32(done * steps), int32((done + 1) * steps)
+            load, end = int32(done * steps + 1), int32((done + 1) * steps)
+            first_step(sums, load - 1, first_slab)
             # Warps ask for their residuals one by one, or the operands would have to wait behind them.
-            due = int32(load + (steps * (warp + 1) >> 4))
-            first_step(sums, load, first_slab)
-            while True:
-                if format == FLOAT and load == due:
+            turn = int32(0)
+            while format == FLOAT and turn < WARPS:
+                pause = int32(load + (steps >> 4))
+                later_steps(sums, load, pause, first_slab)
+                if turn == warp:
                     epilogue.request_residual(job.epilogue, stage, row, column)
-                load = int32(load + 1)
-                if load == end:
-                    break
-                next_step(sums, load, first_slab)
-                isa.wait_for_earlier_products()
-                ring.release(load - 1)
+                load, turn = pause, int32(turn + 1)
+            later_steps(sums, load, end, first_slab)
             if teams == 2 and tile + ptx.block_count() < job.tiles:
                 ptx.arrive_named(2 - team, 2 * GROUP)
             noted = notes.receive(done)

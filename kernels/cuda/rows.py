@@ -6,7 +6,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 from numba import cuda
-from numba.cuda.types import float32
+from numba.cuda.types import float32, int32
 
 from . import ptx
 from .build import Kernel, template
@@ -111,26 +111,39 @@ class Gather(NamedTuple):
     out: Matrix
 
 
+@device
+def _source_of(job: Gather, clip: int, frame: int, length: int, column: int) -> int:
+    """The address of a gathered value, or 0 if that is zero."""
+    spans, (span, at) = job.spans, divide(column, job.spans.spacing)
+    row = int32(spans.first_row + frame * spans.stride + span * spans.row_step)
+    index = int32((clip * job.clip_step + row) * job.x.columns + span * spans.column_step + at)
+    return job.x.address + 4 * index if span < spans.number and at < spans.size and 0 <= row < length else 0
+
+
 @template
-def gather(isa: ModuleType) -> Kernel:
+def gather(isa: ModuleType, in_fours: bool) -> Kernel:
+    """`in_fours`: every span starts and ends at a multiple of four, in the source and in the result."""
+
     def gather(job: Gather) -> None:
-        """A thread makes four values."""
-        values, spans = cuda.local.array(4, float32), job.spans
-        row, run = divide(ptx.block_index() * THREADS + ptx.thread_index(), job.out.columns >> 2)
+        """A thread makes four values in each quarter of a row."""
+        values, quarter = cuda.local.array((4, 4), float32), job.out.columns >> 2
+        row, run = divide(ptx.block_index() * THREADS + ptx.thread_index(), quarter >> 2)
         isa.follow_predecessor()
         if row >= job.out.rows:
             return
         clip, frame = divide(row, job.rows)
-        span, at = divide(4 * run, spans.spacing)
         length = length_of(job.clips, clip)
-        for i in range(4):
-            source = spans.first_row + frame * spans.stride + span * spans.row_step
-            values[i] = 0
-            if span < spans.number and at < spans.size and 0 <= source < length:
-                index = (clip * job.clip_step + source) * job.x.columns + span * spans.column_step + at
-                values[i] = ptx.load_float(job.x.address + 4 * index)
-            span, at = (span + 1, 0) if at + 1 == spans.spacing else (span + 0, at + 1)
-        store_run(job.out, row, 4 * run, values)
+        for part in range(4):
+            four, column = values[part], part * quarter + 4 * run
+            four[0] = four[1] = four[2] = four[3] = 0
+            for i in range(1 if in_fours else 4):
+                source = _source_of(job, clip, frame, length, column + i)
+                if source and in_fours:
+                    ptx.load_four(four, source)
+                elif source:
+                    four[i] = ptx.load_float(source)
+        for part in range(4):
+            store_run(job.out, row, part * quarter + 4 * run, values[part])
 
     return Kernel(isa, gather, THREADS)
 
@@ -164,24 +177,36 @@ class Copy(NamedTuple):
     note: int = 0  # where to write `frames`
 
 
+@device
+def _load(address: int, dtype: int) -> float:
+    if dtype < 2:
+        value: float = ptx.load_half(address) if dtype == 0 else ptx.load_bfloat(address)
+    else:
+        value = ptx.load_float(address) if dtype == 2 else ptx.load_double(address)
+    return value
+
+
 @template
-def copy(isa: ModuleType) -> Kernel:
+def copy(isa: ModuleType, run: int) -> Kernel:
+    """A thread copies a `run` of 1, or of 4 if x is float32 and the rows of both are whole runs at multiples of 16."""
+
     def copy(job: Copy) -> None:
-        index, x = ptx.block_index() * THREADS + ptx.thread_index(), job.x
+        index, x, values = run * (ptx.block_index() * THREADS + ptx.thread_index()), job.x, cuda.local.array(4, float32)
         row, column = divide(index, job.out.columns)
         isa.follow_predecessor()
-        value, source = float32(0), x.address + row * x.row_step + column * x.column_step
+        values[0] = values[1] = values[2] = values[3] = 0
         if row < x.rows and column < x.columns:
-            if x.dtype == 0:
-                value = ptx.load_half(source)
-            elif x.dtype == 1:
-                value = ptx.load_bfloat(source)
+            source = x.address + row * x.row_step + column * x.column_step
+            if run == 4:
+                ptx.load_four(values, source)
             else:
-                value = ptx.load_float(source) if x.dtype == 2 else ptx.load_double(source)
-        _check(job.watch, value)
-        _check(job.second_watch, value)
+                values[0] = _load(source, x.dtype)
+        for i in range(run):
+            _check(job.watch, values[i])
+            _check(job.second_watch, values[i])
         if row < job.out.rows:
-            ptx.store_float(job.out.address + 4 * index, value)
+            target = job.out.address + 4 * index
+            ptx.store_four(target, values) if run == 4 else ptx.store_float(target, values[0])
         if index == 0 and job.note:
             ptx.store_int(job.note, job.frames)
 
