@@ -69,6 +69,7 @@ class Gpu:
         self._lock = threading.Lock()
         self._chores: list[Callable[[], None]] = []
         self._functions: dict[Kernel, tuple[Any, Any]] = {}
+        self._clusters: dict[Kernel, int] = {}
         with self.turn():
             flag = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
             self.stream, self.uploads, self.downloads = (check(driver.cuStreamCreate(flag)) for _ in range(3))
@@ -134,13 +135,12 @@ class Gpu:
             self._functions[kernel] = function, _launch_config(kernel)
         return self._functions[kernel]
 
-    def capacity(self, kernel: Kernel) -> int:
-        """How many of the kernel's blocks run at once. Some multiprocessors are too far apart to join a cluster."""
-        if kernel.cluster == 1:
-            return self.multiprocessors * kernel.resident
-        function, config = self._loaded(kernel)
-        config.gridDimX = kernel.cluster
-        return kernel.cluster * int(check(driver.cuOccupancyMaxActiveClusters(function, config)))
+    def clusters_at_once(self, kernel: Kernel) -> int:
+        if kernel not in self._clusters:
+            function, config = self._loaded(kernel)
+            config.gridDimX = kernel.cluster
+            self._clusters[kernel] = int(check(driver.cuOccupancyMaxActiveClusters(function, config)))
+        return self._clusters[kernel]
 
     def launch(self, kernel: Kernel, blocks: int, job: tuple[Any, ...], maps: bytes = b"", stream: Any = None) -> None:
         function, config = self._loaded(kernel)

@@ -27,7 +27,7 @@ from ..masks import Mask, key_ranges
 from .constants import Layer
 from .gpu import Launch
 from .memory import Heap
-from .tilings import attention_tiling, product_tiling, task_count, tile_count, tile_map
+from .tilings import attention_tiling, capacity, product_tiling, task_count, tile_count, tile_map
 
 HEAD_SIZES = (64, 128)
 
@@ -65,7 +65,10 @@ class Jobs:
         self.launches.append(Launch(rows.normalise(self.isa, width), ceil_div(out.rows, rows.NORM_ROWS), job))
 
     def gather(self, x: Matrix, clips: Clips, spans: Spans, out: Matrix) -> None:
-        """If x holds only one clip, all of the result's clips come from it."""
+        """If x holds only one clip, all of the result's clips come from it. x is float32, or fp16 in whole pairs."""
+        if x.format == HALF:  # each pair moves as the bits of one float
+            x, out = (matrix._replace(columns=matrix.columns // 2, format=FLOAT) for matrix in (x, out))
+            spans = spans._replace(size=spans.size // 2, spacing=spans.spacing // 2, column_step=spans.column_step // 2)
         job = rows.Gather(x, clips, clips.rows * (x.rows > clips.rows), spans, out.rows // clips.number, out)
         kernel = rows.gather(self.isa, not any(size % 4 for size in (spans.size, spans.spacing, spans.column_step)))
         self.launches.append(Launch(kernel, ceil_div(out.rows * out.columns, 16 * rows.THREADS), job))
@@ -93,7 +96,7 @@ class Jobs:
             )
             x = x.operand
         terms = 1 + (x.format == SPLIT) + (weights.matrix.format == SPLIT)
-        tiling, half_normed = product_tiling(self.isa, out, terms * x.columns, self._multiprocessors), None
+        tiling, half_normed = product_tiling(self.isa, out, terms * x.columns, self.heap.gpu), None
         if next_norm:
             halves = self.heap.take(out.rows, out.columns, HALF)
             moments = self.heap.take(ceil_div(out.columns * tiling.pieces, tiling.columns), 2 * out.rows, FLOAT)
@@ -105,11 +108,11 @@ class Jobs:
             *(tile_map(self.isa, result, PATCH_ROWS, PATCH_COLUMNS) for result in (halves, out)),
         )
         kernel = matmul.matmul(self.isa, tiling, out.format, gelu)
-        tiles, capacity = tile_count(tiling, out), self.heap.gpu.capacity(kernel)
+        tiles, blocks = tile_count(tiling, out), capacity(self.heap.gpu, tiling)
         clusters_across = ceil_div(out.columns, tiling.across * tiling.columns)
         # In a single wave all blocks read the same depth at the same time, and never again.
-        job = matmul.Product(tiles, clusters_across, x.columns, terms, tiles <= capacity and terms == 1, epilogue)
-        self.launches.append(Launch(kernel, min(tiles, capacity), job, b"".join(maps)))
+        job = matmul.Product(tiles, clusters_across, x.columns, terms, tiles <= blocks and terms == 1, epilogue)
+        self.launches.append(Launch(kernel, min(tiles, blocks), job, b"".join(maps)))
         return half_normed
 
     def attention(

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ...kernels.cuda.layout import FLOAT, Matrix, row_bytes
+from ...kernels.cuda.layout import FLOAT, HALF, Matrix, row_bytes
 from ...kernels.cuda.rows import Clips, Spans
 from .. import ops, reference
 from ..errors import MelencError
@@ -42,13 +42,19 @@ def _head_size(node: Node) -> int:
     return concrete(node.shape)[1] // int(node.attrs["heads"])
 
 
-def _operands(plan: Plan) -> set[Node]:
+def _reads_an_operand(node: Node, format: int) -> bool:
+    if node.op is not dense:
+        return node.op is packed_attention and _head_size(node) in HEAD_SIZES
+    product = Dense.of(node)
+    return not product.norm and (product.is_linear or (format == HALF and concrete(product.weight.shape)[-1] % 2 == 0))
+
+
+def _operands(plan: Plan, format: int) -> set[Node]:
     """The values that a kernel can write straight in the format of its reader's operand."""
     operands = set()
     for node, _, _ in plan.steps:
         x = node.inputs[0]
-        is_plain_product = node.op is dense and Dense.of(node).is_linear and not Dense.of(node).norm
-        if is_plain_product or (node.op is packed_attention and _head_size(node) in HEAD_SIZES):
+        if _reads_an_operand(node, format):
             is_sum = x.op is dense and Dense.of(x).residual
             if x.op in OPS_WITH_KERNELS and not x.is_constant and not is_sum and plan.graph.uses[x] == 1:
                 operands.add(x)
@@ -72,7 +78,7 @@ class Program:
     def __init__(self, plan: Plan, ranges: Ranges, count: int, frames: int, constants: Constants, jobs: Jobs) -> None:
         self._count, self._frames, self._constants, self._jobs, self.heap = count, frames, constants, jobs, jobs.heap
         self.lengths = self.heap.allocate(4 * count)
-        self._operands, self._shared_norms = _operands(plan), ranges.shared_norms
+        self._operands, self._shared_norms = _operands(plan, jobs.format), ranges.shared_norms
         self._half_normed: dict[Node, HalfNormed | None] = {}  # by their readers
         self._matrices = {node: self._take(node) for node in plan.graph.inputs.values()}
         self._stages: list[Callable[[], None]] = []
@@ -145,7 +151,7 @@ class Program:
 
     def _operand(self, product: Dense, depth: int, rows: int) -> Matrix:
         x = self._matrix(product.x)
-        if x.format != FLOAT:
+        if x.format != FLOAT and product.is_linear:
             return x
         operand = self.heap.take(rows, depth, self._jobs.format)
         if product.norm:

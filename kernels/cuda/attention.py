@@ -190,8 +190,9 @@ def attention(isa: ModuleType, tiling: Tiling) -> Kernel:
         while task < job.clips.number * job.heads * tasks_in_head(job):
             top, length, column, query, first, last = locate(job, task)
             query += group * SLAB + PATCH_ROWS * warp
-            # All of this warp's queries see the keys between these two.
-            open_from, open_to = key_range(job, length, query + PATCH_ROWS - 1)[0], key_range(job, length, query)[1]
+            # All of this warp's queries see the blocks that start between these two keys.
+            open_from = key_range(job, length, query + PATCH_ROWS - 1)[0]
+            open_to = int32(key_range(job, length, query)[1] - keys)
             peaks[0], peaks[1], totals[0], totals[1] = NO_PEAK, NO_PEAK, 0, 0
             for i in range(sum_count):
                 sums[i] = 0
@@ -202,11 +203,13 @@ def attention(isa: ModuleType, tiling: Tiling) -> Kernel:
                 settle_sums(sums)
                 if key != first:
                     ring.release(load - 1)
-                if key < open_from or int32(key + keys) > open_to:
-                    hide(job, scores, length, query, key)
-                if key != first:
+                is_open = (open_from <= key) & (key <= open_to)
+                is_usual = is_open & (key != first)
+                if is_usual:
                     exponentiate(weights, scores, scale, peaks, gains)
-                if key == first or ptx.any_lane_above(ptx.maximum(gains[0], gains[1]), LARGEST_WEIGHT):
+                if not is_usual or ptx.any_lane_above(ptx.maximum(gains[0], gains[1]), LARGEST_WEIGHT):
+                    if not is_open:
+                        hide(job, scores, length, query, key)
                     raise_peaks(scores, scale, peaks, totals, sums)
                     settle_scores(scores)  # or the compiler would keep the scaled scores of the first attempt
                     exponentiate(weights, scores, scale, peaks, gains)
