@@ -86,6 +86,9 @@ class Constants:
             self._layers[key] = upload_layer(self._heap, self._weights[key[0]], bias, columns_of(matrix, bias, *norm))
         return self._layers[key]
 
+    def columns(self, product: Dense) -> Columns:
+        return self.layer(product).columns
+
     def gain(self, norm: SharedNorm) -> int:
         key = fingerprint(norm.gain), norm.scale
         if key not in self._gains:

@@ -101,9 +101,10 @@ class Dock:
         block = (ctypes.c_float * (floats + len(Report))).from_address(pinned)
         gpu.release_with(block, release)  # which every view keeps alive
         self.host, self.reports = np.split(np.ctypeslib.as_array(block), [floats])
+        self._reports_address = pinned + 4 * floats
 
     def watch(self, report: Report, limit: float) -> Watch:
-        return Watch(limit, self.reports.ctypes.data + 4 * report)
+        return Watch(limit, self._reports_address + 4 * report)
 
     def send(self, floats: int) -> None:
         check(driver.cuMemcpyHtoDAsync(self.address, self.host.ctypes.data, 4 * floats, self._gpu.uploads))

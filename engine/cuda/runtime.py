@@ -25,7 +25,7 @@ from .gpu import Gpu, OutOfMemory, the_gpu
 from .jobs import Jobs
 from .memory import Dock, Docks, Heap, Report
 from .program import Program, flat_shape, takes_batches
-from .ranges import USUAL_INPUT, Columns, Ranges
+from .ranges import USUAL_INPUT, Ranges
 
 PLANS_KEPT, PROGRAMS_KEPT, PROGRAM_BYTES_KEPT = 16, 32, 2**31
 LENGTH_STEP = 256  # clips are padded to a multiple of this many frames, so that many lengths share a graph
@@ -59,9 +59,8 @@ class CudaRuntime:
         self._programs: dict[tuple[Plan, int, int], Program] = {}
         self.docks = Docks(self.gpu)
         self._constants = Constants(Heap(self.gpu), exact=precision == "accurate")
-        # Split operands are exact enough only if a row's mean is taken off before they are rounded.
-        columns = functools.partial(_columns, self._constants)
-        ranges = functools.partial(Ranges, columns=columns, share_norms=self._format == HALF)
+        # A shared norm rounds a row before its mean is taken off, which only `fast` can afford.
+        ranges = functools.partial(Ranges, columns=self._constants.columns, share_norms=self._format == HALF)
         self._ranges = functools.lru_cache(PLANS_KEPT)(ranges)
         self._load(self.plan(tuple(graph.outputs), None))
 
@@ -108,13 +107,12 @@ class CudaRuntime:
         """
         plan, dock = self.plan(("output",), mask), self.docks.take(0)
         node, pairs = plan.graph.outputs["output"], list(zip(mels, targets, strict=True))
-        with self.gpu.turn():
-            is_safe = self._ranges(plan).is_safe
-        remaining = (target for mel, target in pairs if mel.shape[0])
+        remaining, is_safe = (target for mel, target in pairs if mel.shape[0]), True
         for piece in self._pieces(plan, ({"mel": mel} for mel in mels if mel.shape[0]), DEVICE_PIECE, most_frames):
             with self.gpu.turn():
                 program = self._feed(plan, piece, limit, dock)
                 dock.mark(self.gpu.stream)
+                is_safe = self._ranges(plan).is_safe
                 program.run()
                 for index, length in enumerate(piece.lengths):
                     x = _rows_of(program.clip_of(node, index), *flat_shape(node, length))
@@ -231,10 +229,6 @@ class CudaRuntime:
 def _refuse_overflow(dock: Dock) -> None:
     if dock.reports[Report.OVERFLOW]:
         raise MelencError("the model's values overflow fp16 on the GPU for this input; device='cpu' has more range")
-
-
-def _columns(constants: Constants, product: Dense) -> Columns:
-    return constants.layer(product).columns
 
 
 def _rows_of(matrix: Matrix, count: int, width: int) -> rows.Strided:

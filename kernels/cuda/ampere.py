@@ -91,11 +91,7 @@ def make_strips(patches: int, format: int) -> ModuleType:
     def send_halves(strip: Registers, out: Matrix, stage: Stage, row: int, column: int) -> None:
         store_strip(strip, out, row, column)
 
-    @device
-    def skip(*arguments: object) -> None:
-        pass
-
-    return namespace(request_floats=skip, send_floats=send_floats, send_halves=send_halves)
+    return namespace(request_floats=nothing, send_floats=send_floats, send_halves=send_halves)
 
 
 @device

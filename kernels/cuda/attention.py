@@ -53,9 +53,8 @@ def attention(isa: ModuleType, tiling: Tiling) -> Kernel:
     query_tile, key_tile = groups * SLAB * ROW_BYTES, keys * ROW_BYTES
     query_bytes, key_bytes = parts * chunks * query_tile, parts * chunks * key_tile
     barriers = query_slots * query_bytes + slots * 2 * key_bytes
-    query_ring = make_ring(
-        isa, 0, barriers + slots * BARRIER_BYTES, query_slots, query_bytes, isa.ANNOUNCERS, 4 * groups
-    )
+    query_barriers = barriers + slots * BARRIER_BYTES
+    query_ring = make_ring(isa, 0, query_barriers, query_slots, query_bytes, isa.ANNOUNCERS, 4 * groups)
     ring = make_ring(isa, query_slots * query_bytes, barriers, slots, 2 * key_bytes, isa.ANNOUNCERS, 4 * groups)
     multiply_first, multiply = isa.product(keys, fresh=True), isa.product(keys)
     store_strip = strip_store(size // PATCH_COLUMNS)
@@ -242,6 +241,4 @@ def attention(isa: ModuleType, tiling: Tiling) -> Kernel:
             take_registers()
             attend_tasks(job, group - 1, warp)
 
-    return Kernel(
-        isa, attention, (groups + 1) * GROUP, barriers + (slots + query_slots) * BARRIER_BYTES, resident=resident
-    )
+    return Kernel(isa, attention, (groups + 1) * GROUP, query_barriers + query_slots * BARRIER_BYTES, resident=resident)

@@ -1,4 +1,4 @@
-"""A ring of slots in shared memory, through which a block's loading group feeds its multiplying groups.
+"""A ring of slots in shared memory, through which some of a block's warps feed those that multiply.
 
 Both sides count the loads, and load n goes to slot n % slots. Each slot has two barriers: full, then empty.
 """
@@ -13,7 +13,10 @@ BARRIER_BYTES = 16
 def make_ring(
     isa: ModuleType, start: int, barriers: int, slots: int, size: int, writers: int, reading_warps: int, blocks: int = 1
 ) -> ModuleType:
-    """The ring's functions. `start` and `barriers` are offsets in shared memory; `blocks` form the cluster."""
+    """The ring's functions. `start` and `barriers` are offsets in shared memory; `writers` counts threads.
+
+    With a cluster of several `blocks`, a slot is empty only once it has been read in all of them.
+    """
 
     @device
     def locate(load: int) -> tuple[int, int, int]:
