@@ -91,8 +91,9 @@ def test_fast_with_lengths_masks_other_shapes_and_taps(tmp_path, mel, isa):
     for names in ["layers.1", "layers.3"], [name for name in encoder.model.graph.named if "layers.1." in name]:
         ours, theirs = encoder.trace(mel[:, :301], names), reference.trace(mel[:, :301], names)
         assert max(error(ours[name], theirs[name]) for name in names) <= 5e-3
-    folder, mel = write_checkpoint(tmp_path, toy_tensors(7, 30, dtype=np.float32), 3), toy_mel(7)
-    assert error(on_gpu(folder, "fast", isa).encode(mel), loaded(folder, "reference").encode(mel)) <= 5e-3
+    for width in 30, 33:
+        folder, mel = write_checkpoint(tmp_path / str(width), toy_tensors(7, width, dtype=np.float32), 3), toy_mel(7)
+        assert error(on_gpu(folder, "fast", isa).encode(mel), loaded(folder, "reference").encode(mel)) <= 2e-3
 
 
 def test_a_large_batch_runs_in_pieces_and_repeats_its_bits(mel):
@@ -128,8 +129,9 @@ def test_trace_reaches_every_named_value(mel):
 @pytest.mark.parametrize("spelling", [*FAMILIES.values(), *UNMATCHED[::3], *STILL_ANY_LENGTH], ids=str)
 def test_core_ml_models_even_with_nodes_that_have_no_kernel(tmp_path, spelling):
     toy, bundle = saved(tmp_path, **spelling)
-    for features in on_gpu(bundle).encode(np.stack([MEL, MEL])):
-        assert error(features, toy.expected) <= 2e-5
+    for precision, bound in ("accurate", 2e-5), ("fast", 2e-3):
+        for features in on_gpu(bundle, precision).encode(np.stack([MEL, MEL])):
+            assert error(features, toy.expected) <= bound
 
 
 def test_encode_audio_and_the_corpus_job(tiny, tmp_path):
@@ -167,16 +169,31 @@ def test_values_beyond_fp16_are_an_error_with_device_arrays(torch, tmp_path, pre
         with pytest.raises(MelencError, match="overflow fp16"):
             encoder.encode(mel * loudness)
     for usable in mel, mel * 20:
-        assert torch.from_dlpack(encoder.encode(usable)).isfinite().all()
+        assert np.array_equal(torch.from_dlpack(encoder.encode(usable)).cpu(), encoder.encode(usable.cpu().numpy()))
+
+
+def test_only_a_call_that_could_overflow_waits_for_its_features(torch, mel):
+    encoder, mel = on_gpu(TINY, "fast"), torch.from_numpy(mel).cuda()
+    for loudness, waits in (1, 1), (100, 2):
+        with mock.patch.object(runtime.Dock, "wait", autospec=True, side_effect=runtime.Dock.wait) as wait:
+            encoder.encode(mel * loudness)
+        assert wait.call_count == waits
 
 
 @every_isa
-@pytest.mark.parametrize("size", [1e5, 1e9])
-def test_fast_takes_a_residual_stream_beyond_fp16(tmp_path, isa, size):
+@pytest.mark.parametrize(
+    ("channels", "offset"), [(slice(3), [1e5, -1e5, 5e4]), (slice(3), [1e9, -1e9, 5e8]), (slice(None), 1e3)]
+)
+def test_fast_takes_a_stream_beyond_fp16_or_far_from_zero(tmp_path, isa, channels, offset):
+    """Outliers drown the later layers in the features, so the products after the norms are compared too."""
     tensors = toy_tensors(dtype=np.float32)
-    tensors["layers.0.self_attn.out_proj.bias"][:3] = size, -size, size / 2
+    tensors["layers.0.self_attn.out_proj.bias"][channels] += offset
     folder = write_checkpoint(tmp_path, tensors)
-    assert error(on_gpu(folder, "fast", isa).encode(toy_mel()), loaded(folder, "reference").encode(toy_mel())) <= 2e-3
+    for name in "layers.0.mlp_out", "layers.1.attention_out", "output":
+        ours, theirs = (
+            encoder.trace(toy_mel(), [name]) for encoder in (on_gpu(folder, "fast", isa), loaded(folder, "reference"))
+        )
+        assert error(ours[name], theirs[name]) <= 2e-3
 
 
 UNDER_THE_SANITIZER = """

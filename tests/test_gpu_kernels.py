@@ -11,6 +11,7 @@ from melenc.engine import ops
 from melenc.engine.cuda import tilings
 from melenc.engine.cuda.constants import upload_layer, upload_row, upload_weights
 from melenc.engine.cuda.jobs import Jobs, NextNorm
+from melenc.engine.cuda.memory import padded
 from melenc.engine.cuda.ranges import columns_of
 from melenc.engine.masks import Blocks
 from melenc.kernels.cuda import hopper
@@ -128,6 +129,16 @@ def test_convolution(jobs, seed):
     spans = Spans(taps, channels, channels, row_step=1, stride=case.stride, first_row=-case.padding[0])
     result = multiply(jobs, case.x, case.weight.reshape(columns, -1), spans=spans, rows=len(case.expected))
     assert error(result, case.expected) < TOLERANCE[jobs.format]
+
+
+@pytest.mark.parametrize("width", [2, 30, 136])
+def test_halves_are_gathered_to_the_bit(jobs, width):
+    heap, x = jobs.heap, np.float16(normal(np.random.default_rng(0), 21, width))
+    source, out = heap.take(21, width, HALF), heap.take(11, 3 * width, HALF)
+    heap.upload(padded(x, dtype=np.float16), source.address)
+    jobs.gather(source, Clips(1, 21, 0, 0, 0), Spans(3, width, width, row_step=1, stride=2, first_row=-1), out)
+    rows = np.pad(x, ((1, 1), (0, 0)))
+    assert np.array_equal(result_of(jobs, out, 3 * width), np.hstack([rows[tap : tap + 21 : 2] for tap in range(3)]))
 
 
 def test_gelu_is_the_erf_form_everywhere(jobs):

@@ -58,6 +58,7 @@ def test_trained_models_cannot_overflow_and_share_every_norm_of_their_blocks(mod
         ("layers.0.fc1.weight", 1, True, 4),
         ("layers.0.fc1.weight", 1e4, False, 4),
         ("layers.0.self_attn.v_proj.weight", 1e4, False, 4),
+        ("layers.0.self_attn.q_proj.weight", 1e3, False, 4),
         ("layers.0.fc2.bias", 1e9, True, 2),
         ("layers.0.fc2.bias", 1e20, False, 2),
         ("layers.1.fc2.weight", 1e30, False, 4),
@@ -68,3 +69,13 @@ def test_large_weights_are_unsafe_and_a_large_stream_keeps_its_own_norms(tmp_pat
     tensors[name] *= factor
     _, ranges = ranges_of(write_checkpoint(tmp_path, tensors))
     assert (ranges.is_safe, len(ranges.shared_norms)) == (is_safe, shared)
+
+
+@pytest.mark.parametrize(
+    ("name", "shared"),
+    [("embed_positions.weight", 0), ("layers.0.self_attn.out_proj.bias", 1), ("layers.0.fc2.weight", 2)],
+)
+def test_a_stream_far_from_zero_keeps_its_own_norms(tmp_path, name, shared):
+    tensors = toy_tensors(dtype=np.float32)
+    tensors[name] += 5
+    assert len(ranges_of(write_checkpoint(tmp_path, tensors))[1].shared_norms) == shared

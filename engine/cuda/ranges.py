@@ -21,6 +21,8 @@ USUAL_INPUT = 16.0  # the bounds hold for inputs within this; a log-mel lies wit
 LARGEST_OPERAND = 2.0**15  # half of fp16's range, which leaves room for rounding
 LARGEST_STREAM = 2.0**22  # scaled down from more than this, a stream's small values would lose bits in fp16
 LARGEST_VALUE = 1e15  # float32 can add up the squares
+LARGEST_SCORE = 2.0**24  # well beyond it, a score's rounding alone makes its weight overflow
+LEVEL_SHARE = 0.8  # of a sum of squares, when the mean is twice the deviation
 
 
 class Columns(NamedTuple):
@@ -29,6 +31,7 @@ class Columns(NamedTuple):
     offsets: np.ndarray
     weight_sums: np.ndarray
     growth: float  # the most by which a column's weights multiply the root mean square of a row
+    is_level: bool  # whether the columns have so much in common that a row's mean can dwarf its deviation
 
 
 def columns_of(matrix: np.ndarray, bias: np.ndarray, *norm: np.ndarray) -> Columns:
@@ -38,8 +41,10 @@ def columns_of(matrix: np.ndarray, bias: np.ndarray, *norm: np.ndarray) -> Colum
         if norm:
             bias = bias + np.einsum("ij,j->i", matrix, norm[1].astype(np.float32))
             matrix *= norm[0].astype(np.float32)
-        longest = float(np.einsum("ij,ij->i", matrix, matrix).max())
-        return Columns(bias, np.einsum("ij->i", matrix), math.sqrt(matrix.shape[1] * longest))
+        squares, offsets = np.einsum("ij,ij->i", matrix, matrix), bias.astype(np.float64)
+        common = np.square(matrix.mean(axis=0)).sum() + offsets.mean() ** 2
+        is_level = bool(common > LEVEL_SHARE * (squares.mean() + np.square(offsets).mean()))
+        return Columns(bias, np.einsum("ij->i", matrix), math.sqrt(matrix.shape[1] * float(squares.max())), is_level)
 
 
 def constant_norm(product: Dense) -> tuple[Node, ...]:
@@ -62,20 +67,32 @@ class Ranges:
     def __init__(self, plan: Plan, columns: Callable[[Dense], Columns], share_norms: bool) -> None:
         self._columns, self._bounds = columns, dict.fromkeys(plan.graph.inputs.values(), USUAL_INPUT)
         self.shared_norms: dict[Node, SharedNorm] = {}
+        self._centred: set[Node] = set()  # the products whose rows keep their deviations when rounded to fp16
         self.is_safe = True
         for node, _, _ in plan.steps:
             if share_norms and node.op is dense:
-                self._share_norm(node, Dense.of(node))
+                self._share_norm(node, product := Dense.of(node))
+                if not columns(product).is_level and self._is_centred(product.residual):
+                    self._centred.add(node)
             self._bounds[node] = self._bound_of_result(node)
             self.is_safe &= self._bounds[node] <= LARGEST_VALUE and self._bound_of_operand(node) <= LARGEST_OPERAND
+            if node.op is packed_attention:
+                terms = concrete(node.shape)[1] / node.attrs["heads"]
+                self.is_safe &= terms * node.attrs["scale"] * self._bounds[node] * self._bounds[node] <= LARGEST_SCORE
 
     def bound(self, node: Node) -> float:
         """On the magnitude of the node's values."""
         return float(np.abs(constant_value(node)).max()) if node.is_constant else self._bounds[node]
 
+    def _is_centred(self, residual: Node | None) -> bool:
+        if residual is None or not residual.is_constant:
+            return residual is None or residual in self._centred
+        rows = constant_value(residual).astype(np.float64)
+        return bool(np.square(rows.mean(axis=-1)).mean() <= LEVEL_SHARE * np.square(rows).mean())
+
     def _share_norm(self, node: Node, product: Dense) -> None:
         x, norm = product.x, constant_norm(product)
-        if norm and x.op is dense and self.bound(x) <= LARGEST_STREAM:
+        if norm and x in self._centred and self.bound(x) <= LARGEST_STREAM:
             peak = max(self.bound(x), LARGEST_OPERAND) * max(self.bound(norm[0]), 2.0**-40)
             self.shared_norms.setdefault(x, SharedNorm(node, norm[0], LARGEST_OPERAND / 2.0 ** math.frexp(peak)[1]))
 

@@ -107,10 +107,11 @@ class CudaRuntime:
         """
         plan, dock = self.plan(("output",), mask), self.docks.take(0)
         node, pairs = plan.graph.outputs["output"], list(zip(mels, targets, strict=True))
+        watches = dock.watch(Report.BAD_INPUT, limit), dock.watch(Report.UNUSUAL_INPUT, USUAL_INPUT)
         remaining, is_safe = (target for mel, target in pairs if mel.shape[0]), True
         for piece in self._pieces(plan, ({"mel": mel} for mel in mels if mel.shape[0]), DEVICE_PIECE, most_frames):
             with self.gpu.turn():
-                program = self._feed(plan, piece, limit, dock)
+                program = self._feed(plan, piece, watches)
                 dock.mark(self.gpu.stream)
                 is_safe = self._ranges(plan).is_safe
                 program.run()
@@ -127,7 +128,7 @@ class CudaRuntime:
             dock.wait()
         if not (bad_value := float(dock.reports[Report.BAD_INPUT])):
             _refuse_overflow(dock)
-        self.docks.put_back(dock)
+        self.docks.put_back(dock)  # copies that are still queued cannot have an overflow to report
         return bad_value
 
     def _pieces(self, plan: Plan, clips: Iterable[Feeds], budget: int, most_frames: int) -> Iterator[Piece]:
@@ -174,9 +175,8 @@ class CudaRuntime:
         run = 4 if is_aligned and x.dtype == FLOAT32 and x.column_step == 4 else 1
         self.gpu.launch(rows.copy(self.isa, run), ceil_div(out.rows * out.columns, run * rows.THREADS), job)
 
-    def _feed(self, plan: Plan, piece: Piece, limit: float, dock: Dock) -> Program:
+    def _feed(self, plan: Plan, piece: Piece, watches: tuple[rows.Watch, rows.Watch]) -> Program:
         program = self._program(plan, len(piece.clips), piece.frames)
-        watches = dock.watch(Report.BAD_INPUT, limit), dock.watch(Report.UNUSUAL_INPUT, USUAL_INPUT)
         for index, (clip, length) in enumerate(zip(piece.clips, piece.lengths, strict=True)):
             for name, node in plan.graph.inputs.items():
                 view = clip[name]
@@ -205,7 +205,7 @@ class CudaRuntime:
                 used += x.size
         with self.gpu.turn():
             dock.send(sent := used)
-            program = self._feed(plan, piece._replace(clips=views), LARGEST_FLOAT, dock)
+            program = self._feed(plan, piece._replace(clips=views), (rows.Watch(), rows.Watch()))
             program.run()
             for index, length in enumerate(piece.lengths):
                 results.append({})

@@ -18,10 +18,22 @@ from numba import cuda
 from numba.cuda.types import float32, int32
 
 from . import ptx
-from .layout import FLOAT, HALF, PATCH_COLUMNS, SLAB, TILE_ROWS, Matrix, Stage, first_column, first_row, store_two
+from .layout import (
+    FLOAT,
+    HALF,
+    PATCH_COLUMNS,
+    SLAB,
+    TILE_ROWS,
+    Matrix,
+    Stage,
+    first_column,
+    first_row,
+    store_two_if_above,
+)
 from .ptx import Registers, device, divide
 
 NOTE_TAKERS = TILE_ROWS // 2
+LEAST_VARIANCE = 2.0**-16  # of a row's mean square, so that the operand's rounding is never magnified without bound
 
 # log2 of the normal distribution's tail beyond a >= 0, lowest power first, fitted so that GELU errs by at most 7e-7.
 # It keeps falling past the fitted range, so large arguments need no clamp.
@@ -88,7 +100,7 @@ def _note_two_rows(job: Epilogue, note: int, row: int) -> None:
         part = int32(part + 4)
     for i in range(2):
         mean, square = sums[2 * i] * float32(job.share), sums[2 * i + 1] * float32(job.share)
-        variance = ptx.maximum(square - mean * mean, 0) + float32(job.epsilon)
+        variance = ptx.maximum(square - mean * mean, square * float32(LEAST_VARIANCE)) + float32(job.epsilon)
         factor = ptx.reciprocal_root(variance) if moments.parts else float32(1)
         ptx.share_two(note + 8 * i, factor * float32(job.scale), -mean * factor)
 
@@ -141,7 +153,7 @@ def make_epilogue(isa: ModuleType, columns: int, pieces: int, slabs: int, format
                 total += left + right
                 squares += left * left + right * right
             at = first_row(row) + 8 * half
-            store_two(rows, at, start + 8 * at, ptx.sum_of_four(total), ptx.sum_of_four(squares))
+            store_two_if_above(rows, at, start + 8 * at, ptx.sum_of_four(total), ptx.sum_of_four(squares))
 
     @ptx.unrolled(slabs * pieces)
     def finish(i: int, job: Epilogue, stage: Stage, notes: int, row: int, column: int, sums: Registers) -> None:

@@ -37,8 +37,8 @@ PATCH_ROWS, PATCH_COLUMNS = 16, 32
 HALF, SPLIT, FLOAT = range(3)
 X_MAP, WEIGHTS_MAP, HALVES_MAP, FLOATS_MAP = range(4)  # a product's tile maps
 
-store_two = guarded("st.global.v2.f32 [$2], {$3, $4};", "l f f")
-_store_words = guarded("st.global.v2.b32 [$2], {$3, $4};", "l r r")
+store_two_if_above = guarded("st.global.v2.f32 [$2], {$3, $4};", "l f f")
+_store_words_if_above = guarded("st.global.v2.b32 [$2], {$3, $4};", "l r r")
 
 
 class Matrix(NamedTuple):
@@ -106,7 +106,7 @@ def strip_store(patches: int) -> Callable[[Registers, Matrix, int, int], None]:
         for j in range(4):
             for half in range(2):
                 at, address = 16 * i + 4 * j + 2 * half, (lower if half else upper) + 4 * (PATCH_COLUMNS * i + 8 * j)
-                store_two(rows, 8 * half, address, strip[at], strip[at + 1])
+                store_two_if_above(rows, 8 * half, address, strip[at], strip[at + 1])
 
     def half_store(convert: Callable[..., int]) -> Callable[..., None]:
         @unrolled(patches)
@@ -118,7 +118,7 @@ def strip_store(patches: int) -> Callable[[Registers, Matrix, int, int], None]:
                     at, address = 16 * i + 8 * j + 2 * half, (lower if half else upper) + 2 * PATCH_COLUMNS * i + 32 * j
                     left, right = convert(strip[at], strip[at + 1]), convert(strip[at + 4], strip[at + 5])
                     traded = swap_words(left if odd else right, 1)
-                    _store_words(rows, 8 * half, address, traded if odd else left, right if odd else traded)
+                    _store_words_if_above(rows, 8 * half, address, traded if odd else left, right if odd else traded)
 
         return store_halves
 
