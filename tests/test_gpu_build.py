@@ -48,6 +48,23 @@ def test_the_newest_gpus_take_the_ampere_kernels():
     assert build.assemble(code, "120")[0].startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize("tile_rows", [32, 64, 128])
+@pytest.mark.parametrize(("rows", "row"), [(1, 0), (70, 0), (70, 64), (70, 69), (70, 128), (300, 37)])
+def test_amperes_threads_copy_each_piece_of_a_tile_once(tile_rows, rows, row):
+    """The kernel's own Python, on a model of its three instructions. Even an empty copy points into the matrix."""
+    address, pitch, tile, column, copies = 2**40, 640, 2048, 128, []
+    maps = {0: (address, pitch), 16: (rows, tile_rows)}
+    for thread in range(ampere.ANNOUNCERS):
+        model = {"thread_index": mock.Mock(return_value=thread), "_read_map": maps.get}
+        with mock.patch.multiple(ampere, **model, _copy=lambda *copy: copies.append(tuple(map(int, copy)))):
+            ampere.load_tile(tile, 0, 0, row, column)
+    assert sorted(target for target, _, _ in copies) == list(range(tile, tile + 128 * tile_rows, 16))
+    for target, source, size in copies:
+        line, place = divmod((target - tile) // 16, 8)
+        assert address <= source < address + rows * pitch and size == 16 * (row + line < rows)
+        assert not size or source == address + (row + line) * pitch + 2 * column + 16 * (place ^ line % 8)
+
+
 def test_a_damaged_cache_entry_is_a_miss(tmp_path):
     kernel = rows.copy(ampere, 1)
     with mock.patch.object(build, "_folder", lambda: tmp_path):

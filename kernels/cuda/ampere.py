@@ -23,6 +23,7 @@ from .ptx import (
 
 SUFFIX, STARTS_EARLY = "", False
 LOADING_WARPS, ANNOUNCERS = 2, 2 * WARP
+_LINES = ANNOUNCERS // 8  # of a tile that are copied at once: a multiple of 8, so a thread's swizzle stays the same
 SHARED_BYTES = 99 * 1024  # what every GPU since Ampere has for a block
 HALF_PATCH_BYTES = FLOAT_PATCH_BYTES = 0  # nothing is staged
 
@@ -53,10 +54,16 @@ def trade_registers(groups: int, blocks: int) -> tuple[Callable[[], None], Calla
 def load_tile(tile: int, barrier: int, tile_map: int, row: int, column: int, *hints: int) -> None:
     """A map is four 64-bit words: the matrix's address, its bytes to a row, its rows, and a tile's rows."""
     (address, pitch), (rows, tile_rows) = _read_map(tile_map), _read_map(tile_map + 16)
-    thread = thread_index()
-    for at in range(thread >> 3, tile_rows, ANNOUNCERS // 8):
-        source = address + min(row + at, rows - 1) * pitch + 2 * column + 16 * (thread & 7)
-        _copy(swizzled(tile, at, thread & 7), source, 16 if row + at < rows else 0)  # the rest is filled with zeros
+    line, piece = thread_index() >> 3, thread_index() & 7
+    target, end = types.int32(swizzled(tile, line, piece)), types.int32(tile + tile_rows * ROW_BYTES)
+    source, rows_left = (
+        address + min(row + line, rows - 1) * pitch + 2 * column + 16 * piece,
+        types.int32(rows - row - line),
+    )
+    while target < end:  # two warps keep up with the products only if a copy takes few instructions
+        _copy(target, source, 16 if rows_left > 0 else 0)  # the rest is filled with zeros
+        target, rows_left = types.int32(target + _LINES * ROW_BYTES), types.int32(rows_left - _LINES)
+        source += _LINES * pitch if rows_left > 0 else 0
 
 
 @device
