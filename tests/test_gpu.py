@@ -189,7 +189,7 @@ def test_fast_takes_a_stream_beyond_fp16_or_far_from_zero(tmp_path, isa, channel
     tensors = toy_tensors(dtype=np.float32)
     tensors["layers.0.self_attn.out_proj.bias"][channels] += offset
     folder = write_checkpoint(tmp_path, tensors)
-    for name in "layers.0.mlp_out", "layers.1.attention_out", "output":
+    for name in "layers.1.attention_out", "layers.1.mlp_out", "output":
         ours, theirs = (
             encoder.trace(toy_mel(), [name]) for encoder in (on_gpu(folder, "fast", isa), loaded(folder, "reference"))
         )

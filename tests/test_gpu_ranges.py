@@ -47,21 +47,21 @@ def test_bounds_hold_for_weights_of_any_size(tmp_path, seed):
 
 
 @pytest.mark.parametrize(("model", "blocks"), [(TINY, 4), (SMALL, 12)])
-def test_trained_models_cannot_overflow_and_share_every_norm_of_their_blocks(model, blocks):
+def test_trained_models_cannot_overflow_and_share_the_norms_of_all_blocks_but_the_first(model, blocks):
     _, ranges = ranges_of(model)
-    assert ranges.is_safe and len(ranges.shared_norms) == 2 * blocks
+    assert ranges.is_safe and len(ranges.shared_norms) == 2 * (blocks - 1)
 
 
 @pytest.mark.parametrize(
     ("name", "factor", "is_safe", "shared"),
     [
-        ("layers.0.fc1.weight", 1, True, 4),
-        ("layers.0.fc1.weight", 1e4, False, 4),
-        ("layers.0.self_attn.v_proj.weight", 1e4, False, 4),
-        ("layers.0.self_attn.q_proj.weight", 1e3, False, 4),
-        ("layers.0.fc2.bias", 1e9, True, 2),
-        ("layers.0.fc2.bias", 1e20, False, 2),
-        ("layers.1.fc2.weight", 1e30, False, 4),
+        ("layers.0.fc1.weight", 1, True, 2),
+        ("layers.0.fc1.weight", 1e4, False, 2),
+        ("layers.0.self_attn.v_proj.weight", 1e4, False, 2),
+        ("layers.0.self_attn.q_proj.weight", 1e3, False, 2),
+        ("layers.0.fc2.bias", 1e9, True, 0),
+        ("layers.0.fc2.bias", 1e20, False, 0),
+        ("layers.1.fc2.weight", 1e30, False, 2),
     ],
 )
 def test_large_weights_are_unsafe_and_a_large_stream_keeps_its_own_norms(tmp_path, name, factor, is_safe, shared):
@@ -73,7 +73,7 @@ def test_large_weights_are_unsafe_and_a_large_stream_keeps_its_own_norms(tmp_pat
 
 @pytest.mark.parametrize(
     ("name", "shared"),
-    [("embed_positions.weight", 0), ("layers.0.self_attn.out_proj.bias", 1), ("layers.0.fc2.weight", 2)],
+    [("embed_positions.weight", 0), ("layers.1.self_attn.out_proj.bias", 1), ("layers.0.fc2.weight", 0)],
 )
 def test_a_stream_far_from_zero_keeps_its_own_norms(tmp_path, name, shared):
     tensors = toy_tensors(dtype=np.float32)

@@ -69,9 +69,11 @@ class Ranges:
         self.shared_norms: dict[Node, SharedNorm] = {}
         self._centred: set[Node] = set()  # the products whose rows keep their deviations when rounded to fp16
         self.is_safe = True
-        for node, _, _ in plan.steps:
+        for node, site, _ in plan.steps:
             if share_norms and node.op is dense:
-                self._share_norm(node, product := Dense.of(node))
+                product = Dense.of(node)
+                if site.block > 0:  # in trained models, sharing the first block's norms can double the error
+                    self._share_norm(node, product)
                 if not columns(product).is_level and self._is_centred(product.residual):
                     self._centred.add(node)
             self._bounds[node] = self._bound_of_result(node)
