@@ -1,5 +1,6 @@
 """melenc inside other people's programs: threads, forks, signals, other runtimes and odd installs."""
 
+import gc
 import multiprocessing
 import os
 import shutil
@@ -144,6 +145,7 @@ def test_ten_thousand_calls_leave_nothing_behind(tmp_path):
     def live_objects_after(calls):
         for call in range(calls):
             encoder.encode(mel[:, : 1 + call // 10 % 60])
+        gc.collect()  # which also empties Python's free lists, whose blocks count as allocated
         return sys.getallocatedblocks()
 
     settled = live_objects_after(1200)
