@@ -86,6 +86,10 @@ class Dense(NamedTuple):
         )
 
 
+def head_size(attention: Node) -> int:
+    return concrete(attention.shape)[1] // int(attention.attrs["heads"])
+
+
 @op(lambda qkv, **attrs: (qkv[0], concrete(qkv)[1] // 3))
 def packed_attention(qkv: np.ndarray, heads: int, scale: float, mask: Mask | None = None) -> np.ndarray:
     """Attention on [queries | keys | values]."""

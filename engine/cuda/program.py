@@ -10,7 +10,7 @@ from ...kernels.cuda.layout import FLOAT, HALF, Matrix, row_bytes
 from ...kernels.cuda.rows import Clips, Spans
 from .. import ops, reference
 from ..errors import MelencError
-from ..fused import Dense, dense, packed_attention
+from ..fused import Dense, dense, head_size, packed_attention
 from ..graph import Node
 from ..plan import OPS_WITH_KERNELS, Plan, Step
 from ..shapes import Time, concrete
@@ -38,13 +38,9 @@ def flat_shape(node: Node, frames: int) -> tuple[int, int]:
     return math.prod(shape[:-1]), math.prod(shape[-1:])
 
 
-def _head_size(node: Node) -> int:
-    return concrete(node.shape)[1] // int(node.attrs["heads"])
-
-
 def _reads_an_operand(node: Node, format: int) -> bool:
     if node.op is not dense:
-        return node.op is packed_attention and _head_size(node) in HEAD_SIZES
+        return node.op is packed_attention and head_size(node) in HEAD_SIZES
     product = Dense.of(node)
     return not product.norm and (product.is_linear or (format == HALF and concrete(product.weight.shape)[-1] % 2 == 0))
 
@@ -122,7 +118,7 @@ class Program:
         self._matrices[node] = out = self._take(node)
         if node.op is packed_attention:
             heads, scale, mask = node.attrs["heads"], node.attrs["scale"], node.attrs.get("mask")
-            self._jobs.attention(self._matrix(x), self._clips(x), heads, _head_size(node), scale, mask, out)
+            self._jobs.attention(self._matrix(x), self._clips(x), heads, head_size(node), scale, mask, out)
         elif node.op is ops.layer_norm:
             self._normalise(x, node.inputs[1], node.inputs[2], node.attrs["epsilon"], out)
         else:

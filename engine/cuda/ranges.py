@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import ops
-from ..fused import Dense, dense, packed_attention
+from ..fused import Dense, dense, head_size, packed_attention
 from ..graph import Node
 from ..plan import Plan
 from ..reference import constant_value
@@ -79,8 +79,8 @@ class Ranges:
             self._bounds[node] = self._bound_of_result(node)
             self.is_safe &= self._bounds[node] <= LARGEST_VALUE and self._bound_of_operand(node) <= LARGEST_OPERAND
             if node.op is packed_attention:
-                terms = concrete(node.shape)[1] / node.attrs["heads"]
-                self.is_safe &= terms * node.attrs["scale"] * self._bounds[node] * self._bounds[node] <= LARGEST_SCORE
+                bound = self._bounds[node]
+                self.is_safe &= head_size(node) * node.attrs["scale"] * bound * bound <= LARGEST_SCORE
 
     def bound(self, node: Node) -> float:
         """On the magnitude of the node's values."""

@@ -71,9 +71,8 @@ def attention_tiling(
     """`heads` counts those of all clips."""
 
     def cost(tiling: attention.Tiling) -> float:
-        return (
-            ceil_div(task_count(tiling, heads, length), multiprocessors * tiling.resident) * HOPPER_ATTENTIONS[tiling]
-        )
+        waves = ceil_div(task_count(tiling, heads, length), multiprocessors * tiling.resident)
+        return waves * HOPPER_ATTENTIONS[tiling]
 
     if isa is hopper and size == 64:
         return min(HOPPER_ATTENTIONS, key=cost) if parts == 1 else HOPPER_SPLIT_ATTENTION

@@ -56,10 +56,8 @@ def load_tile(tile: int, barrier: int, tile_map: int, row: int, column: int, *hi
     (address, pitch), (rows, tile_rows) = _read_map(tile_map), _read_map(tile_map + 16)
     line, piece = thread_index() >> 3, thread_index() & 7
     target, end = types.int32(swizzled(tile, line, piece)), types.int32(tile + tile_rows * ROW_BYTES)
-    source, rows_left = (
-        address + min(row + line, rows - 1) * pitch + 2 * column + 16 * piece,
-        types.int32(rows - row - line),
-    )
+    source = address + min(row + line, rows - 1) * pitch + 2 * column + 16 * piece
+    rows_left = types.int32(rows - row - line)
     while target < end:  # two warps keep up with the products only if a copy takes few instructions
         _copy(target, source, 16 if rows_left > 0 else 0)  # the rest is filled with zeros
         target, rows_left = types.int32(target + _LINES * ROW_BYTES), types.int32(rows_left - _LINES)

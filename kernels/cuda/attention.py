@@ -174,7 +174,7 @@ def attention(isa: ModuleType, tiling: Tiling) -> Kernel:
     @device
     def store_mean(out: Matrix, row: int, column: int, sums: Registers, totals: Registers) -> None:
         for half in range(2):
-            totals[half] = ptx.reciprocal(ptx.sum_of_four(totals[half]))
+            totals[half] = ptx.reciprocal(ptx.sum_over_lanes(totals[half], 2))
         for i in range(sum_count):
             sums[i] *= totals[(i >> 1) & 1]
         store_strip(sums, out, row, column)

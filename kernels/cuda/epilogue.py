@@ -123,7 +123,7 @@ def make_epilogue(isa: ModuleType, columns: int, pieces: int, slabs: int, format
 
     @device
     def request_residual(job: Epilogue, stage: Stage, row: int, column: int) -> None:
-        """For the first strip."""
+        """For one strip. The product asks for the first, and `finish` for the others."""
         if job.adds:
             strips.request_floats(stage, row, column)
 
@@ -153,7 +153,7 @@ def make_epilogue(isa: ModuleType, columns: int, pieces: int, slabs: int, format
                 total += left + right
                 squares += left * left + right * right
             at = first_row(row) + 8 * half
-            store_two_if_above(rows, at, start + 8 * at, ptx.sum_of_four(total), ptx.sum_of_four(squares))
+            store_two_if_above(rows, at, start + 8 * at, ptx.sum_over_lanes(total, 2), ptx.sum_over_lanes(squares, 2))
 
     @ptx.unrolled(slabs * pieces)
     def finish(i: int, job: Epilogue, stage: Stage, notes: int, row: int, column: int, sums: Registers) -> None:
@@ -163,8 +163,8 @@ def make_epilogue(isa: ModuleType, columns: int, pieces: int, slabs: int, format
         for half in range(2):
             note = notes + 8 * columns + 8 * (first_row(row & (TILE_ROWS - 1)) + 8 * half)
             factors[half, 0], factors[half, 1] = (float32(job.scale), float32(0)) if floats else ptx.shared_two(note)
-        if floats and i > 0 and job.adds:
-            strips.request_floats(stage, row, column)
+        if floats and i > 0:
+            request_residual(job, stage, row, column)
         add_bias(strip, column_notes, factors)
         if not floats:
             strips.send_halves(strip, job.out, stage, row, column)

@@ -203,8 +203,8 @@ def lane_index() -> int:
 
 
 @device
-def sum_of_four(value: float) -> float:
-    """Over the four lanes that share a row of a patch."""
-    for step in range(2):
+def sum_over_lanes(value: float, bits: int) -> float:
+    """Over 2 ** bits neighbours: a row of a patch lies in 2 ** 2 lanes, and a warp has 2 ** 5."""
+    for step in range(bits):
         value += swap_floats(value, 1 << step)
     return value

@@ -42,13 +42,6 @@ class Normalise(NamedTuple):
     out: Matrix
 
 
-@device
-def _warp_sum(value: float) -> float:
-    for step in range(5):
-        value += ptx.swap_floats(value, 1 << step)
-    return value
-
-
 @template
 def normalise(isa: ModuleType, width: int) -> Kernel:
     """A warp keeps a row in registers, so the variance is that of the deviations."""
@@ -75,12 +68,12 @@ def normalise(isa: ModuleType, width: int) -> Kernel:
         total, squares = float32(0), float32(0)
         for run in range(runs):
             total += (x[run, 0] + x[run, 1]) + (x[run, 2] + x[run, 3])
-        mean = _warp_sum(total) * float32(1 / width)
+        mean = ptx.sum_over_lanes(total, 5) * float32(1 / width)
         for run in range(runs):
             for i in range(4):
                 x[run, i] = x[run, i] - mean if 4 * (run * WARP + lane) + i < width else float32(0)
                 squares += x[run, i] * x[run, i]
-        factor = ptx.reciprocal_root(_warp_sum(squares) * float32(1 / width) + float32(job.epsilon))
+        factor = ptx.reciprocal_root(ptx.sum_over_lanes(squares, 5) * float32(1 / width) + float32(job.epsilon))
         for run in range(runs):
             for i in range(4):
                 x[run, i] = x[run, i] * factor * gain[run, i] + shift[run, i]
